@@ -1,0 +1,481 @@
+"""GPS, from "Generative Proto-Sequence: Sequence-Level Decision Making for Long-Horizon
+Reinforcement Learning". Section numbers are that paper's; docs/gps.md walks through this file.
+
+The actor turns an observation into an embedding, a frozen decoder turns that into a sequence of
+moves, and the critic values the whole sequence. B is the batch, L the longest sequence, and the T
+tokens are the moves and EOS.
+"""
+
+import copy
+import itertools
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from gymnasium.spaces import Space
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+
+import maze_env
+from maze_env import Count, Natural, NonNegative, Positive, Share
+
+FALLBACK_MOVE, EMPTY_REWARD = 1, -20.0  # an empty sequence moves down, at a high price (F.3)
+
+
+@dataclass
+class Args(maze_env.Args):
+    """Train GPS on a maze. The defaults shown are those of the chosen preset."""
+
+    use_gumbel: bool = False
+    """sample sequences by Gumbel-softmax (GPS) instead of taking the argmax (GPS-D)"""
+    temperature: Positive = 1.0
+    """of the softmax through which the actor's gradient flows"""
+    logit_scale: Positive = 1.5
+    """multiplies the decoder's logits: the larger, the less a sample strays from the argmax"""
+    mask_empty: bool = True
+    """forbid the empty sequence instead of punishing it"""
+    decoder_path: str | None = None
+    """a file from gps_pretrain_decoder.py (default: the shipped one)"""
+    actor_layers: tuple[Count, ...] = (128, 128)
+    """the actor's hidden layers"""
+    critic_layers: tuple[Count, ...] = (128, 128)
+    """the critic's hidden layers"""
+    position_size: Count = 128
+    """of the positional encodings of agent and goal, under `grid`"""
+    learning_rate: Positive = 1e-3
+    """the critic's learning rate"""
+    actor_learning_rate: Positive = 1e-3
+    """the actor's learning rate"""
+    weight_decay: NonNegative = 0.0
+    """Adam's weight decay"""
+    gamma: Share = 0.99
+    """the discount"""
+    discount_moves: bool = True
+    """discount every move (Section 3.3) instead of once per sequence (F.7.1)"""
+    clamp_targets: bool = True
+    """keep TD targets at or below 1, the best return in a maze"""
+    store_singles: bool = True
+    """replay each move of a sequence on its own"""
+    store_prefixes: bool = True
+    """replay each prefix of a sequence"""
+    store_suffixes: bool = True
+    """replay each suffix of a sequence"""
+    buffer_size: Count = 100_000
+    """transitions in the replay buffer"""
+    batch_size: Count = 128
+    """transitions per update"""
+    learning_starts: Natural = 1000
+    """moves before the first update"""
+    train_frequency: Count = 16
+    """moves per update of the critic"""
+    policy_frequency: Count = 2
+    """updates of the critic per update of the actor"""
+    tau: Share = 0.02
+    """how far a target network moves at each of its updates"""
+    target_network_frequency: Count = 16
+    """moves per update of the critic's target"""
+    actor_target_network_frequency: Count = 16
+    """moves per update of the actor's target"""
+    start_e: Share = 1.0
+    """epsilon at the start"""
+    end_e: Share = 0.1
+    """epsilon at the end"""
+    exploration_steps: Count = 15_000
+    """moves from start-e to end-e"""
+    cuda_graphs: bool = False
+    """replay the updates as CUDA graphs (needs tensordict)"""
+
+    # Not flags: they are read from the decoder's file.
+    sequence_length: tyro.conf.Suppress[int] = 10
+    latent_size: tyro.conf.Suppress[int] = 16
+    decoder_hash: tyro.conf.Suppress[str] = ""
+
+
+PRESETS = {
+    "fast": Args(),
+    "paper": Args(
+        preset="paper",
+        observation="grid",
+        logit_scale=1.0,
+        mask_empty=False,
+        actor_layers=(512, 128, 32),
+        critic_layers=(512, 128, 32),
+        learning_rate=1e-4,
+        actor_learning_rate=1e-4,
+        weight_decay=1e-4,
+        discount_moves=False,
+        clamp_targets=False,
+        buffer_size=50_000,
+        batch_size=256,
+        train_frequency=1,
+        tau=0.005,
+        target_network_frequency=10,
+        actor_target_network_frequency=10,
+    ),
+}
+
+
+def make_trunk(space: Space) -> tuple[nn.Module, int]:
+    """The CNN of B.1.1 for an image, nothing for a vector; and the number of its features."""
+    example = torch.as_tensor(space.sample()).float()[None]
+    if example.ndim == 2:
+        return nn.Identity(), example.numel()
+    cnn = nn.Sequential(
+        nn.Conv2d(example.shape[1], 16, 2), nn.ReLU(),
+        nn.Conv2d(16, 32, 2), nn.ReLU(),
+        nn.Conv2d(32, 64, 2), nn.ReLU(),
+        nn.Flatten(),
+    )  # fmt: skip
+    return cnn, cnn(example).numel()
+
+
+def make_mlp(*sizes: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(sizes):
+        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1)]
+    return nn.Sequential(*layers[:-1])
+
+
+def kaiming_init(layer: nn.Module) -> None:
+    if isinstance(layer, nn.Conv2d):
+        nn.init.kaiming_normal_(layer.weight, 0.1, mode="fan_out")
+    if isinstance(layer, nn.Linear):
+        nn.init.kaiming_uniform_(layer.weight, 0.1, mode="fan_in")
+    if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+
+
+def positional_encoding(height: int, width: int, size: int) -> Tensor:
+    """[height * width, size]: sinusoids of a cell's row, then of its column (F.1.3)."""
+    cells = torch.cartesian_prod(torch.arange(height), torch.arange(width))
+    angles = cells[:, :, None] * 10_000 ** (-torch.arange(0, size / 2, 2) / (size / 2))
+    return torch.stack([angles.sin(), angles.cos()], dim=3).flatten(1)[:, :size]
+
+
+class Actor(nn.Module):
+    """Observations to proto-sequences [B, latent_size] (Section 3.1)."""
+
+    def __init__(self, args: Args, space: Any) -> None:
+        super().__init__()
+        self.trunk, features = make_trunk(space)
+        self.on_grid = args.observation == "grid"
+        if self.on_grid:
+            self.positions = nn.Buffer(positional_encoding(*space.shape[1:], args.position_size))
+            features += 2 * args.position_size
+        self.mlp = make_mlp(features, *args.actor_layers, args.latent_size)
+        if self.on_grid:
+            self.apply(kaiming_init)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        features = self.trunk(obs.float())
+        if self.on_grid:
+            objects = obs[:, 0].flatten(1)
+            agent = (objects == maze_env.GRID_AGENT).float() @ self.positions
+            goal = (objects == maze_env.GRID_GOAL).float() @ self.positions
+            features = torch.cat([features, agent, goal], dim=1)
+        return self.mlp(features)
+
+
+def normalised(inputs: int, outputs: int) -> nn.Sequential:
+    """The paper's InstanceNorm1d, on a flat vector, is a LayerNorm without parameters."""
+    return nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs, elementwise_affine=False))
+
+
+def make_decoder(latent_size: int, length: int, tokens: int) -> nn.Sequential:
+    """Proto-sequences [B, latent_size] to logits [B, length, tokens] (E.2.3)."""
+    return nn.Sequential(
+        *normalised(latent_size, 16), nn.LeakyReLU(0.2),
+        *normalised(16, 32), nn.LeakyReLU(0.2),
+        *normalised(32, length * tokens), nn.Unflatten(1, (length, tokens)),
+    )  # fmt: skip
+
+
+def mask_after_eos(one_hot: Tensor) -> Tensor:
+    """Turn every token after the first EOS into EOS, differentiably. [B, L, T], with EOS last."""
+    # A running product of "not yet EOS". torch.cumprod would stall a GPU in its backward pass.
+    alive = torch.stack(list(itertools.accumulate((1 - one_hot[:, :, -1:]).unbind(1), torch.mul)), 1)
+    alive_before = F.pad(alive[:, :-1], (0, 0, 1, 0), value=1.0)
+    return torch.cat([one_hot[:, :, :-1] * alive_before, 1 - alive], dim=2)
+
+
+class Policy(nn.Module):
+    """The actor and the frozen decoder (Section 3.2): observations to sequences."""
+
+    def __init__(self, args: Args, observation_space: Space, action_space: Any) -> None:
+        super().__init__()
+        self.args, self.eos = args, int(action_space.n)
+        self.actor = Actor(args, observation_space)
+        self.decoder = make_decoder(args.latent_size, args.sequence_length, self.eos + 1)
+        self.decoder.requires_grad_(False)
+        self.forbidden = nn.Buffer(torch.zeros(args.sequence_length, self.eos + 1))
+        self.forbidden[0, self.eos] = -1e9 if args.mask_empty else 0
+
+    def logits(self, obs: Tensor) -> Tensor:
+        """[B, L, T]. With Gumbel noise added, their argmax is a sample from their softmax."""
+        logits = self.decoder(self.actor(obs)) * self.args.logit_scale + self.forbidden
+        if self.args.use_gumbel:
+            logits = logits - (-torch.rand_like(logits).clamp(min=1e-20).log()).log()
+        return logits
+
+    def tokens(self, obs: Tensor) -> Tensor:
+        """[B, L], with EOS from the first EOS on."""
+        tokens = self.logits(obs).argmax(2)
+        return tokens.masked_fill((tokens == self.eos).cumsum(1) > 0, self.eos)
+
+    def one_hot(self, obs: Tensor) -> Tensor:
+        """[B, L, T]: the same tokens, with the gradient of a softmax (straight-through)."""
+        logits = self.logits(obs)
+        soft = (logits.mT / self.args.temperature).softmax(1).mT  # 3x faster than over dim 2
+        hard = F.one_hot(logits.argmax(2), self.eos + 1)
+        return mask_after_eos(hard + (soft - soft.detach()))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """[B, L]: the moves to execute, at least one each."""
+        tokens = self.tokens(obs)
+        tokens[:, 0].masked_fill_(tokens[:, 0] == self.eos, FALLBACK_MOVE)
+        return tokens
+
+
+class Critic(nn.Module):
+    """Q(s, A): observations and one-hot sequences [B, L, T] to values [B] (Section 3.3)."""
+
+    def __init__(self, args: Args, observation_space: Space, action_space: Any) -> None:
+        super().__init__()
+        self.trunk, features = make_trunk(observation_space)
+        features += args.sequence_length * (int(action_space.n) + 1)
+        self.mlp = make_mlp(features, *args.critic_layers, 1)
+        if args.observation == "grid":
+            self.apply(kaiming_init)
+
+    def forward(self, obs: Tensor, one_hot: Tensor) -> Tensor:
+        features = torch.cat([self.trunk(obs.float()), one_hot.flatten(1).float()], dim=1)
+        return self.mlp(features).squeeze(1)
+
+
+class Batch(NamedTuple):
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    discount: Tensor  # the weight of the next value: 0 at the goal, but not at the time limit
+    next_obs: Tensor
+
+
+@torch.no_grad()
+def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, args: Args) -> Tensor:
+    """y = R(A) + gamma^L Q_target(s', PSD(Actor_target(s')))."""
+    next_action = F.one_hot(target_policy.tokens(batch.next_obs), target_policy.eos + 1)
+    target = batch.reward + batch.discount * target_critic(batch.next_obs, next_action)
+    return target.clamp(max=1) if args.clamp_targets else target
+
+
+def actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
+    """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder."""
+    return -critic(obs, policy.one_hot(obs)).mean()
+
+
+class ReplayBuffer:
+    """A ring of transitions, one tensor per field of `Batch`, on the training device."""
+
+    def __init__(self, size: int, space: Space, action_shape: tuple, device: torch.device) -> None:
+        obs, number = torch.as_tensor(space.sample()), torch.zeros(())
+        row = Batch(obs, torch.zeros(action_shape, dtype=torch.long), number, number, obs)
+        self.columns = [x.new_zeros(size, *x.shape, device=device) for x in row]
+        self.size, self.added, self.device = size, 0, device
+
+    def add(self, transitions: list[tuple]) -> None:
+        transitions = transitions[-self.size :]
+        rows = torch.arange(self.added, self.added + len(transitions), device=self.device)
+        for column, values in zip(self.columns, zip(*transitions), strict=True):
+            column[rows % self.size] = torch.from_numpy(np.array(values)).to(column)
+        self.added += len(transitions)
+
+    def sample(self, batch_size: int) -> Batch:
+        rows = torch.randint(min(self.added, self.size), (batch_size,), device=self.device)
+        return Batch(*(column.index_select(0, rows) for column in self.columns))
+
+    def state_dict(self) -> dict[str, Any]:  # without a copy, a slice is saved with all rows
+        return {"added": self.added, "columns": [x[: self.added].clone() for x in self.columns]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.added = state["added"]
+        for column, saved in zip(self.columns, state["columns"], strict=True):
+            column[: len(saved)] = saved
+
+
+def spans(length: int, args: Args) -> list[tuple[int, int]]:
+    """The slices of an executed sequence that are replayed, each once (Section 3.4)."""
+    chosen = {(0, length)}
+    if args.store_singles:
+        chosen.update((i, i + 1) for i in range(length))
+    if args.store_prefixes:
+        chosen.update((0, j) for j in range(1, length))
+    if args.store_suffixes:
+        chosen.update((i, length) for i in range(1, length))
+    return sorted(chosen)
+
+
+def subsequences(
+    sequence: list[int], states: list, rewards: list, terminated: bool, eos: int, args: Args
+) -> list[tuple]:
+    """The transitions of a sequence whose executed moves led through `states`."""
+    if not sequence:
+        discount = 0.0 if terminated else args.gamma
+        return [(states[0], [eos] * args.sequence_length, EMPTY_REWARD, discount, states[1])]
+    transitions = []
+    for i, j in spans(len(rewards), args):
+        reward = 0.0
+        for later in reversed(rewards[i:j]):
+            reward = later + (args.gamma if args.discount_moves else 1) * reward
+        moves, discount = sequence[i:j], args.gamma ** (j - i if args.discount_moves else 1)
+        if terminated and j == len(rewards):  # the moves past the goal change nothing
+            moves, discount = sequence[i:], 0.0
+        action = moves + [eos] * (args.sequence_length - len(moves))
+        transitions.append((states[i], action, reward, discount, states[j]))
+    return transitions
+
+
+@torch.inference_mode()
+def play_episode(
+    env: gymnasium.Env, policy: Policy, pool: list, epsilon: float, args: Args, device: torch.device
+) -> tuple[list[tuple], list[int]]:
+    """Return the episode's transitions, and the number of moves of each decision."""
+    transitions, lengths = [], []
+    obs, _ = env.reset()
+    terminated = truncated = False
+    while not (terminated or truncated):
+        if random.random() < epsilon:
+            tokens = random.choice(pool)
+        else:
+            tokens = policy.tokens(torch.as_tensor(obs[None], device=device)).tolist()[0]
+        sequence = [token for token in tokens if token != policy.eos]
+
+        states, rewards = [obs], []
+        for move in sequence or [FALLBACK_MOVE]:
+            obs, reward, terminated, truncated, _ = env.step(move)
+            states.append(obs)
+            rewards.append(reward)
+            if terminated or truncated:
+                break
+        transitions += subsequences(sequence, states, rewards, terminated, policy.eos, args)
+        lengths.append(len(rewards))
+    return transitions, lengths
+
+
+@torch.no_grad()
+def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
+    for old, new in zip(target.parameters(), online.parameters(), strict=True):
+        old.lerp_(new, tau)
+
+
+def load_decoder(args: Args, num_actions: int) -> tuple[dict[str, Tensor], list[list[int]]]:
+    """The decoder's weights and its pool of sequences. Its sizes go into `args`."""
+    path = Path(args.decoder_path or maze_env.DECODER_PATH)
+    file = maze_env.load(path, "decoder")
+    args.sequence_length, args.latent_size = file["pool"].shape[1], file["args"]["latent_size"]
+    args.decoder_hash = maze_env.digest(path.read_bytes())
+    expected = make_decoder(args.latent_size, args.sequence_length, num_actions + 1).state_dict()
+    if {k: v.shape for k, v in expected.items()} != {k: v.shape for k, v in file["decoder"].items()}:
+        raise maze_env.UserError(f"{path} does not fit make_decoder with {num_actions} actions")
+    return file["decoder"], file["pool"].tolist()
+
+
+def train(args: Args) -> None:
+    env: Any = gymnasium.wrappers.RecordEpisodeStatistics(maze_env.make(args))
+    spaces = env.observation_space, env.action_space
+    random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    env.reset(seed=args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.set_num_threads(args.num_threads)
+    torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
+    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+    widths = [args.actor_layers[0], args.critic_layers[0]]
+    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, widths)
+
+    decoder, pool = load_decoder(args, int(env.action_space.n))
+    policy, critic = Policy(args, *spaces).to(device), Critic(args, *spaces).to(device)
+    policy.decoder.load_state_dict(decoder)
+    target_policy, target_critic = copy.deepcopy(policy), copy.deepcopy(critic)
+    graphs = args.cuda_graphs and device.type == "cuda"
+    adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True, "capturable": graphs}
+    actor_weights = list(policy.actor.parameters())
+    actor_optimizer = torch.optim.Adam(actor_weights, args.actor_learning_rate, **adam)
+    critic_optimizer = torch.optim.Adam(critic.parameters(), args.learning_rate, **adam)
+    buffer = ReplayBuffer(args.buffer_size, spaces[0], (args.sequence_length,), device)
+
+    def update_critic(batch: Batch) -> dict[str, Tensor]:
+        q = critic(batch.obs, F.one_hot(batch.action, policy.eos + 1))
+        loss = F.mse_loss(q, td_target(batch, target_policy, target_critic, args))
+        critic_optimizer.zero_grad()
+        loss.backward()
+        critic_optimizer.step()
+        return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
+
+    def update_actor(obs: Tensor) -> dict[str, Tensor]:
+        loss = actor_loss(obs, policy, critic)
+        actor_optimizer.zero_grad()
+        loss.backward(inputs=actor_weights)
+        actor_optimizer.step()
+        return {"actor_loss": loss.detach()}
+
+    if graphs:
+        update_critic, update_actor = map(maze_env.cuda_graph, (update_critic, update_actor))
+
+    run = maze_env.Run(args, env, "GPS" if args.use_gumbel else "GPS-D", target_policy)
+    step = run.resume(
+        policy=policy,
+        critic=critic,
+        target_policy=target_policy,
+        target_critic=target_critic,
+        actor_optimizer=actor_optimizer,
+        critic_optimizer=critic_optimizer,
+        buffer=buffer,
+    )
+    writer = SummaryWriter(run.dir, purge_step=step + 1)
+    writer.add_text("args", str(args), step + 1)
+    losses: dict[str, Tensor] = {}
+
+    while step < run.total_timesteps:
+        epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
+        transitions, lengths = play_episode(env, policy, pool, epsilon, args, device)
+        buffer.add(transitions)
+
+        for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
+            step += 1
+            if step > args.learning_starts:
+                if step % args.train_frequency == 0:
+                    batch = buffer.sample(args.batch_size)
+                    losses |= update_critic(batch)
+                    if step % (args.train_frequency * args.policy_frequency) == 0:
+                        losses |= update_actor(batch.obs)
+                if step % args.target_network_frequency == 0:
+                    soft_update(target_critic, critic, args.tau)
+                if step % args.actor_target_network_frequency == 0:
+                    soft_update(target_policy.actor, policy.actor, args.tau)
+            if step % 1000 == 0:
+                writer.add_scalar("charts/episodic_return", np.mean(env.return_queue), step)
+                writer.add_scalar("charts/episodic_length", np.mean(env.length_queue), step)
+                writer.add_scalar("charts/sequence_length", np.mean(lengths), step)
+                writer.add_scalar("charts/SPS", run.steps_per_second(step), step)
+                for name, loss in losses.items():
+                    writer.add_scalar(f"losses/{name}", loss.item(), step)
+        run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
+    run.finish(step, writer)
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    """Flags win over the preset, so the preset is read first."""
+    first, _ = tyro.cli(Args, args=argv, add_help=False, return_unknown_args=True)
+    return tyro.cli(Args, args=argv, default=PRESETS[first.preset])
+
+
+if __name__ == "__main__":
+    args = parse_args()
+    with maze_env.short_errors(args):
+        train(args)

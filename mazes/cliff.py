@@ -1,0 +1,41 @@
+"""The three cliff worlds of "Towards TempoRL: Learning When to Act"."""
+
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import gymnasium
+import numpy as np
+
+from .errors import UserError
+from .grid import successors
+
+World = Literal["cliff", "bridge", "zigzag"]
+_STEP_LIMIT = 100
+
+
+class CliffEnv(gymnasium.Env[int, int]):
+    """Walk from S to G (+1) without falling into an X (-1). The observation is the cell's index."""
+
+    def __init__(self, world: World = "cliff") -> None:
+        if world not in get_args(World):
+            raise UserError(f"unknown world {world!r}; there are {', '.join(get_args(World))}")
+        rows = (Path(__file__).parent / "worlds" / f"{world}.txt").read_text().split()
+        cells = "".join(rows)
+        self._successor = successors(np.zeros((len(rows), len(rows[0])), bool)).tolist()
+        self._reward = [{"G": 1.0, "X": -1.0}.get(cell, 0.0) for cell in cells]
+        self._start = cells.index("S")
+        self.observation_space = gymnasium.spaces.Discrete(len(cells))  # type: ignore[assignment]
+        self.action_space = gymnasium.spaces.Discrete(4)  # type: ignore[assignment]
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[int, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._cell, self._steps = self._start, 0
+        return self._cell, {}
+
+    def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
+        self._cell = cell = self._successor[self._cell][action]
+        self._steps += 1
+        reward = self._reward[cell]
+        return cell, reward, reward != 0, self._steps >= _STEP_LIMIT and reward == 0, {}

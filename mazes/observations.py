@@ -1,0 +1,62 @@
+"""The two observations. Each is a function of the walls and of cell indices, single or in arrays."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+from numpy.lib.stride_tricks import sliding_window_view
+
+from .errors import UserError
+from .grid import Walls
+
+GRID_AGENT, GRID_GOAL = 10, 8  # their codes in the first channel of `grid`
+_PATCH = 7
+_THERMOMETER = 16
+
+
+class Compact:
+    """The way to the goal as the crow flies, and the surroundings and place of agent and goal.
+
+    It has the same length on every map.
+    """
+
+    def __init__(self, walls: Walls) -> None:
+        self._rows, self._columns = np.divmod(np.arange(walls.size), walls.shape[1])
+        side = max(walls.shape)
+        offset = np.r_[0:side, 1 - side : 0]  # so that a negative offset is its own index
+        codes = [offset / 8, abs(offset) / 8, np.clip(offset / 2, -1, 1), np.sign(offset)]
+        self._offset = np.stack(codes, axis=1, dtype=np.float32)
+
+        def thermometer(length: int) -> np.ndarray:
+            level = np.arange(length, dtype=np.float32)[:, None] * _THERMOMETER / length
+            return np.clip(level - np.arange(_THERMOMETER, dtype=np.float32), 0, 1)
+
+        padded = np.pad(walls, _PATCH // 2, constant_values=True)
+        patches = sliding_window_view(padded, (_PATCH, _PATCH)).reshape(walls.size, -1)
+        place = thermometer(walls.shape[0])[self._rows], thermometer(walls.shape[1])[self._columns]
+        self._cell = np.concatenate([patches, *place], axis=1, dtype=np.float32)
+        bound = max(1, side / 8)
+        self.space = Box(-bound, bound, self(0, 0, 0).shape, np.float32)
+
+    def __call__(self, agent: Any, goal: Any, start: Any = None) -> np.ndarray:
+        down = self._offset[self._rows[goal] - self._rows[agent]]
+        right = self._offset[self._columns[goal] - self._columns[agent]]
+        return np.concatenate((down, right, self._cell[agent], self._cell[goal]), axis=-1)
+
+
+class Grid:
+    """The paper's image, [3, height, width]: MiniGrid's object, colour and state of each cell."""
+
+    def __init__(self, walls: Walls) -> None:
+        if min(walls.shape) < 4:
+            raise UserError("the CNN needs a map of at least 4x4; use --observation compact")
+        self._map = np.where(walls.ravel(), [[2], [7], [0]], [[1], [0], [0]]).astype(np.uint8)
+        self.space = Box(0, 11, (3, *walls.shape), np.uint8)
+
+    def __call__(self, agent: Any, goal: Any, start: Any) -> np.ndarray:
+        images = np.repeat(self._map[None], np.size(agent), axis=0)
+        each = np.arange(len(images))
+        images[each, :, start] = (11, 1, 0)
+        images[each, :, goal] = (GRID_GOAL, 2, 0)
+        images[each, :, agent] = (GRID_AGENT, 5, 0)
+        return images.reshape(np.shape(agent) + self.space.shape)

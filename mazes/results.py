@@ -1,0 +1,3 @@
+import json
+def read_result(path):
+    return json.loads(path.read_text())
