@@ -184,7 +184,9 @@ class Actor(nn.Module):
 
 def normalised(inputs: int, outputs: int) -> nn.Sequential:
     """The paper's InstanceNorm1d, on a flat vector, is a LayerNorm without parameters."""
-    return nn.Sequential(nn.Linear(inputs, outputs), nn.LayerNorm(outputs, elementwise_affine=False))
+    return nn.Sequential(
+        nn.Linear(inputs, outputs), nn.LayerNorm(outputs, elementwise_affine=False)
+    )
 
 
 def make_decoder(latent_size: int, length: int, tokens: int) -> nn.Sequential:
@@ -199,7 +201,9 @@ def make_decoder(latent_size: int, length: int, tokens: int) -> nn.Sequential:
 def mask_after_eos(one_hot: Tensor) -> Tensor:
     """Turn every token after the first EOS into EOS, differentiably. [B, L, T], with EOS last."""
     # A running product of "not yet EOS". torch.cumprod would stall a GPU in its backward pass.
-    alive = torch.stack(list(itertools.accumulate((1 - one_hot[:, :, -1:]).unbind(1), torch.mul)), 1)
+    alive = torch.stack(
+        list(itertools.accumulate((1 - one_hot[:, :, -1:]).unbind(1), torch.mul)), 1
+    )
     alive_before = F.pad(alive[:, :-1], (0, 0, 1, 0), value=1.0)
     return torch.cat([one_hot[:, :, :-1] * alive_before, 1 - alive], dim=2)
 
@@ -380,7 +384,9 @@ def load_decoder(args: Args, num_actions: int) -> tuple[dict[str, Tensor], list[
     args.sequence_length, args.latent_size = file["pool"].shape[1], file["args"]["latent_size"]
     args.decoder_hash = maze_env.digest(path.read_bytes())
     expected = make_decoder(args.latent_size, args.sequence_length, num_actions + 1).state_dict()
-    if {k: v.shape for k, v in expected.items()} != {k: v.shape for k, v in file["decoder"].items()}:
+    if {k: v.shape for k, v in expected.items()} != {
+        k: v.shape for k, v in file["decoder"].items()
+    }:
         raise maze_env.UserError(f"{path} does not fit make_decoder with {num_actions} actions")
     return file["decoder"], file["pool"].tolist()
 
@@ -425,7 +431,9 @@ def train(args: Args) -> None:
         return {"actor_loss": loss.detach()}
 
     if graphs:
-        update_critic, update_actor = map(maze_env.cuda_graph, (update_critic, update_actor))
+        from tensordict.nn import CudaGraphModule
+
+        update_critic, update_actor = CudaGraphModule(update_critic), CudaGraphModule(update_actor)
 
     run = maze_env.Run(args, env, "GPS" if args.use_gumbel else "GPS-D", target_policy)
     step = run.resume(

@@ -10,18 +10,10 @@ import gymnasium
 import numpy as np
 from numpy.typing import ArrayLike
 
-from mazes.cliff import CliffEnv, World
-from mazes.errors import UserError, short_errors
-from mazes.files import load, new_run_dir, replacing, save
-from mazes.flags import Args, Count, Natural, NonNegative, Positive, Share, check_ranges
-from mazes.grid import MOVES
-from mazes.maze import MAZES, Maze
-from mazes.memory import check_sizes
-from mazes.observations import GRID_AGENT, GRID_GOAL
-from mazes.protocol import Run, digest
-from mazes.tables import Table
-from mazes.tasks import SPLITS, index
-from mazes.video import picture
+if TYPE_CHECKING or not __package__:
+    from mazes.interface import *
+else:  # installed from the wheel, where `mazes` lies beneath this module
+    from .mazes.interface import *
 
 DECODER_PATH = Path(__file__).parent / "pretrained" / "decoder.pt"
 _QUICK_MAZES = ("8x8", "16x16", "24x24", "16x16_corridors")
@@ -61,7 +53,7 @@ class MazeEnv(gymnasium.Env[np.ndarray, Any]):
                 raise UserError("a task needs a start and a goal, in two different cells")
         else:
             start, goal, _ = self.tasks[self.np_random.integers(len(self.tasks))]
-        self._start, self._goal = index(self.walls, start), index(self.walls, goal)
+        self._start, self._goal = cell_index(self.walls, start), cell_index(self.walls, goal)
         self._agent, self._steps = self._start, 0
         return self._observe()
 
@@ -95,9 +87,7 @@ class MazeEnv(gymnasium.Env[np.ndarray, Any]):
 def make(args: Args) -> gymnasium.Env:
     """Check `args`, fill in its defaults that depend on the maze, and make the training env."""
     check_ranges(args)
-    settings = ["observation", "reward", "tasks", "min_distance", "max_distance", "step_limit"]
-    settings += ["train_size", "val_size", "test_size"]
-    env = MazeEnv(args.env_id, **{name: getattr(args, name) for name in settings})
+    env = MazeEnv(args.env_id, **maze_settings(vars(args)))
     args.min_distance, args.max_distance = env.maze.min_distance, env.maze.max_distance
     args.step_limit = env.maze.step_limit
     short, long = (100_000, 300_000) if args.preset == "fast" else (1_000_000, 1_500_000)

@@ -11,6 +11,10 @@ class UserError(ValueError):
     """A bad flag or file, or a run that cannot go on. The message names the cause."""
 
 
+def note(message: str) -> None:
+    print(f"note: {message}", file=sys.stderr)
+
+
 def shell_line(words: list[str]) -> str:
     """The command as it is typed into this system's shell."""
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)

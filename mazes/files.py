@@ -1,13 +1,15 @@
 """Run folders and their files: written whole or not at all, and checked when read."""
 
+import hashlib
 import itertools
 import os
 import pickle
 import re
+import sys
 import time
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,6 +18,25 @@ import torch
 from .errors import UserError
 
 FORMAT = 1  # of checkpoints, decoder files and test.json
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def lock(folder: Path) -> IO[str]:
+    """Keep other processes out of a run's folder, until the returned file is closed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    file = (folder / ".lock").open("a")
+    if sys.platform != "win32":
+        import fcntl
+
+        with suppress(OSError):  # some network file systems have no locks
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise UserError(f"another process is training in {folder}") from None
+    return file
 
 
 def new_run_dir(*parts: object) -> Path:
@@ -65,7 +86,13 @@ def load(path: str | Path, kind: str) -> dict[str, Any]:
             if archive.testzip():  # torch.load does not look at the checksums
                 raise zipfile.BadZipFile
         content = torch.load(path, map_location="cpu", weights_only=True)
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, ValueError) as error:
+    except (
+        zipfile.BadZipFile,
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        ValueError,
+    ) as error:
         raise UserError(f"{path} is damaged, or is not a {kind} file") from error
     if not isinstance(content, dict) or content.get("kind") != kind:
         raise UserError(f"{path} is not a {kind} file")

@@ -58,7 +58,9 @@ def _rooms(size: int, rng: Random) -> Walls:
 def _corridors(size: int, rng: Random) -> Walls:
     def lines() -> list[int]:  # moving the k-th line on by k keeps any two apart
         count = rng.randint(2, min(4, (size - 1) // 2))
-        return [line + k for k, line in enumerate(sorted(rng.sample(range(1, size - count), count)))]
+        return [
+            line + k for k, line in enumerate(sorted(rng.sample(range(1, size - count), count)))
+        ]
 
     walls = np.ones((size, size), bool)
     walls[lines(), 1:-1] = False

@@ -150,7 +150,9 @@ def read_scenario(path: str | Path, walls: Walls) -> list[tuple[Cell, Cell]]:
     """The (start, goal) pairs of a .scen file. Its lengths allow diagonals, so they are ignored."""
     pairs = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
-        words = re.split(r"[\s;]+" if re.search(r"\S[\t;]\S", line) else r"[\s,]+", line.strip(" \t,;"))
+        words = re.split(
+            r"[\s;]+" if re.search(r"\S[\t;]\S", line) else r"[\s,]+", line.strip(" \t,;")
+        )
         if words == [""] or words[0].lower() == "version":
             continue
         where = f"{path}, line {number}"

@@ -1,5 +1,6 @@
 """A maze with its tasks and rules: what the environment and the scoring have in common."""
 
+import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .errors import UserError
+from .files import digest
 from .grid import Walls, successors
 from .maps import MAX_SIDE, read_map, read_scenario
 from .observations import Compact, Grid
@@ -40,6 +42,11 @@ def load_walls(maze: str | Path | ArrayLike) -> Walls:
     if walls.ndim != 2 or not np.isin(walls, (0, 1)).all() or max(walls.shape) > MAX_SIDE:
         raise UserError(f"walls must be a 2-D array of 0 and 1, at most {MAX_SIDE}x{MAX_SIDE}")
     return walls.astype(bool)
+
+
+def maze_settings(args: dict[str, Any]) -> dict[str, Any]:
+    """Of a run's arguments, those that are keywords of `Maze`."""
+    return {name: args[name] for name in Maze.__init__.__kwdefaults__ or ()}
 
 
 class Maze:
@@ -124,6 +131,11 @@ class Maze:
         """+1 at the goal; any other move costs one unit, and a bump three. Takes arrays too."""
         cost = self.move_cost * (1 + 2 * (next_cell == cell))
         return (next_cell == goal) - cost * (next_cell != goal)
+
+    def hashes(self) -> dict[str, str]:
+        """Fingerprints of the walls, and of the walls with all three splits."""
+        walls = digest(repr(self.walls.shape).encode() + self.walls.tobytes())
+        return {"walls_hash": walls, "maze_hash": digest(json.dumps([walls, self.splits]).encode())}
 
     def __str__(self) -> str:
         height, width = self.walls.shape

@@ -20,7 +20,12 @@ def _fits(size: int, device: torch.device) -> bool:
 
 
 def check_sizes(
-    space: Space, device: torch.device, buffer_size: int, batch_size: int, widths: list[int]
+    space: Space,
+    device: torch.device,
+    buffer_size: int,
+    batch_size: int,
+    widths: list[int],
+    buffers: int = 1,
 ) -> None:
     """`widths` has the first linear layer of each network that is trained."""
     if batch_size > buffer_size:
@@ -29,7 +34,7 @@ def check_sizes(
     inputs = 64 * math.prod(example.shape[1:]) if example.ndim == 3 else example.size
     needs = {
         # obs and next_obs, and their copy while resume.pt is written
-        "the buffer (lower --buffer-size)": buffer_size * example.nbytes * 4,
+        "the buffer (lower --buffer-size)": buffers * buffer_size * example.nbytes * 4,
         # weights, gradients, Adam's two moments, the target and the best so far
         "the networks (use narrower layers)": inputs * sum(widths) * 4 * 6,
         "a batch (lower --batch-size)": batch_size * inputs * len(widths) * 4 * 4,

@@ -1,7 +1,6 @@
 """What every method is put through: validate, keep the best, test, and write the run's files."""
 
 import copy
-import hashlib
 import inspect
 import json
 import math
@@ -22,23 +21,10 @@ from . import files
 from .errors import UserError
 from .flags import Args
 from .maze import Maze
-from .results import read_result
+from .results import read_results
 from .resuming import RandomStreams, check_same_run, restore
 from .scoring import Episode, describe, play, score
 from .video import write_gif
-
-
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
-
-
-def maze_hash(maze: Maze) -> str:
-    splits = {split: [tuple(task) for task in tasks] for split, tasks in maze.splits.items()}
-    return digest(json.dumps([walls_hash(maze), splits]).encode())
-
-
-def walls_hash(maze: Maze) -> str:
-    return digest(repr(maze.walls.shape).encode() + maze.walls.tobytes())
 
 
 class Run:
@@ -64,9 +50,8 @@ class Run:
             "env_id": args.env_id,
             "seed": args.seed,
             "script": script.name,
-            "script_hash": digest(script.read_bytes()),
-            "walls_hash": walls_hash(self._maze),
-            "maze_hash": maze_hash(self._maze),
+            "script_hash": files.digest(script.read_bytes()),
+            **self._maze.hashes(),
             "args": json.loads(json.dumps(asdict(args), default=str)),  # plain values only
         }
         self._history: list[dict[str, Any]] = []
@@ -81,7 +66,7 @@ class Run:
         The same parts go into every later resume.pt.
         """
         self._parts = {**parts, "random streams": RandomStreams(self._env)}
-        self._started, step = time.perf_counter(), 0
+        self._lock, step = files.lock(self.dir), 0
         path, result = self.dir / "resume.pt", self.dir / "test.json"
         if path.exists():
             state = files.load(path, "resume")
@@ -90,15 +75,16 @@ class Run:
             restore(self._parts, state["parts"], path)
             step, self._evaluated = state["step"], state["evaluated"]
             self._history, self._best = state["history"], state["best"]
-            self._started -= state["seconds"]
             if self._evaluated < self.total_timesteps:
                 result.unlink(missing_ok=True)
             if self._best:  # best.pt may be from after this save
                 self._write_best()
             changed = state["script_hash"] != self._header["script_hash"]
-            print(f"Resuming at step {step}" + ("; the script has changed since" if changed else ""))
+            print(
+                f"Resuming at step {step}" + ("; the script has changed since" if changed else "")
+            )
         elif result.exists():
-            finished = read_result(result)
+            finished = read_results(result)[0]
             check_same_run(finished, self._header, self.dir)
             self._refuse_shorter(finished["step"])
             if finished["step"] < self.total_timesteps:
@@ -158,6 +144,7 @@ class Run:
         }
         with files.replacing(self.dir / "test.json") as file:
             file.write(json.dumps(result).encode())
+        self._lock.close()
         self._report(result)
 
     def _report(self, result: dict[str, Any]) -> None:
@@ -179,7 +166,6 @@ class Run:
             val = play(self._maze, self._policy, self._maze.splits["val"])
             asr = self._record(mark, "val", val, writer)["asr"]
             self._bar.set_postfix_str(f"validation ASR {asr:.2f}", refresh=False)
-            writer.add_scalar("charts/seconds", time.perf_counter() - self._started, mark)
             merit = [asr, fmean(episode.total_reward for episode in val)]
             if not self._best or merit > self._best["merit"]:
                 weights = {k: v.to("cpu", copy=True) for k, v in self._policy.state_dict().items()}
@@ -213,7 +199,6 @@ class Run:
         state = {
             "step": step,
             "evaluated": self._evaluated,
-            "seconds": time.perf_counter() - self._started,
             "history": self._history,
             "best": self._best,
             "parts": {name: part.state_dict() for name, part in self._parts.items()},

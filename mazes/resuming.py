@@ -68,4 +68,6 @@ def check_same_run(saved: dict[str, Any], wanted: dict[str, Any], folder: Path) 
     if not differences and saved["maze_hash"] != wanted["maze_hash"]:
         differences = ["its map or its tasks have changed"]
     if differences:
-        raise UserError(f"{folder} holds another run ({'; '.join(differences)}); use a new --run-dir")
+        raise UserError(
+            f"{folder} holds another run ({'; '.join(differences)}); use a new --run-dir"
+        )

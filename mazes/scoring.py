@@ -10,9 +10,8 @@ from torch import nn
 
 from .grid import MOVES
 from .maze import Maze
-from .tasks import Task, index
+from .tasks import Task, cell_index
 
-METRICS = ("asr", "per", "sgf")
 _EVALUATION_SEED = 0
 _BATCH_NUMBERS = 250_000  # in one batch of observations: bounds the memory of a CNN
 
@@ -42,7 +41,9 @@ def play(maze: Maze, policy: nn.Module, tasks: Sequence[Task], epsilon: float = 
             torch.cuda.manual_seed(_EVALUATION_SEED)
         policy.eval()
         batches = [tasks[first : first + size] for first in range(0, len(tasks), size)]
-        episodes = [e for batch in batches for e in _play(maze, policy, batch, epsilon, rng, device)]
+        episodes = [
+            e for batch in batches for e in _play(maze, policy, batch, epsilon, rng, device)
+        ]
         policy.train(training)
     return episodes
 
@@ -56,8 +57,8 @@ def _play(
     device: torch.device,
 ) -> list[Episode]:
     eos = len(MOVES)
-    start = np.array([index(maze.walls, task.start) for task in tasks])
-    goal = np.array([index(maze.walls, task.goal) for task in tasks])
+    start = np.array([cell_index(maze.walls, task.start) for task in tasks])
+    goal = np.array([cell_index(maze.walls, task.goal) for task in tasks])
     cell, steps, returns = start.copy(), np.zeros(len(tasks), int), np.zeros(len(tasks))
     plans: list[list[str]] = [[] for _ in tasks]
 

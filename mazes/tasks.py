@@ -41,7 +41,9 @@ def _deal(groups: Sequence[list[_T]], sizes: dict[str, int]) -> dict[str, list[_
     if not all(splits.values()):  # the groups are too small to share out
         pairs = [pair for group in groups for pair in group]
         if len(pairs) < 3:
-            raise UserError(f"three splits need three tasks, and the distance range has {len(pairs)}")
+            raise UserError(
+                f"three splits need three tasks, and the distance range has {len(pairs)}"
+            )
         train, val = len(pairs) // 2, max(1, len(pairs) // 5)
         rng.shuffle(pairs)
         splits = {"train": pairs[:train], "val": pairs[train:][:val], "test": pairs[train + val :]}
@@ -95,7 +97,7 @@ def measure(walls: Walls, pairs: Iterable[Sequence[Cell]]) -> list[Task]:
     """Tasks from (start, goal) pairs. A goal that is out of reach has distance -1."""
     successor, tasks = successors(walls), []
     for pair in pairs:
-        start, goal = (index(walls, cell) for cell in pair[:2])
+        start, goal = (cell_index(walls, cell) for cell in pair[:2])
         tasks.append(_task(walls, start, goal, distances(successor, start, goal=goal)[goal]))
     return tasks
 
@@ -105,7 +107,7 @@ def split_tasks(tasks: list[Task], sizes: dict[str, int]) -> Splits:
     return _deal([list(dict.fromkeys(tasks))], sizes)
 
 
-def index(walls: Walls, cell: Cell) -> int:
+def cell_index(walls: Walls, cell: Cell) -> int:
     row, column = cell
     if not (0 <= row < walls.shape[0] and 0 <= column < walls.shape[1]) or walls[row, column]:
         raise UserError(f"({row}, {column}) is not an open cell of the maze")

@@ -10,7 +10,7 @@ from .files import replacing
 from .grid import Cell, Walls
 from .maze import Maze
 from .scoring import Episode
-from .tasks import index
+from .tasks import cell_index
 
 
 def picture(
@@ -41,7 +41,7 @@ def picture(
 def frames(maze: Maze, episode: Episode) -> Iterator[Image.Image]:
     """One picture before the first move, and one after each."""
     start, goal, _ = episode.task
-    cell, path, decisions = index(maze.walls, start), [start], []
+    cell, path, decisions = cell_index(maze.walls, start), [start], []
     yield picture(maze.walls, start, goal, path)
     for plan in episode.plans:
         decisions.append(path[-1])

@@ -1,0 +1,254 @@
+"""DQN, the baseline that decides at every move (Appendix B of the GPS paper).
+
+B is the batch. docs/baselines.md sets the baselines side by side.
+"""
+
+import copy
+import itertools
+import random
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from gymnasium.spaces import Space
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+
+import maze_env
+from maze_env import Count, Natural, Positive, Share
+
+
+@dataclass
+class Args(maze_env.Args):
+    """Train DQN on a maze. The defaults shown are those of the chosen preset."""
+
+    layers: tuple[Count, ...] = (128, 128)
+    """the hidden layers"""
+    learning_rate: Positive = 1e-3
+    """Adam's learning rate"""
+    gamma: Share = 0.99
+    """the discount per move"""
+    clamp_targets: bool = True
+    """keep TD targets at or below 1, the best return in a maze"""
+    buffer_size: Count = 100_000
+    """transitions in the replay buffer"""
+    batch_size: Count = 128
+    """transitions per update"""
+    learning_starts: Natural = 1000
+    """moves before the first update"""
+    train_frequency: Count = 16
+    """moves per update"""
+    tau: Share = 0.02
+    """how far the target network moves at each of its updates"""
+    target_network_frequency: Count = 16
+    """moves per update of the target network"""
+    start_e: Share = 1.0
+    """epsilon at the start"""
+    end_e: Share = 0.1
+    """epsilon at the end"""
+    exploration_steps: Count = 15_000
+    """moves from start-e to end-e"""
+
+
+PRESETS = {
+    "fast": Args(),
+    "paper": Args(
+        preset="paper",
+        observation="grid",
+        layers=(512, 128, 32),
+        learning_rate=1e-4,
+        clamp_targets=False,
+        buffer_size=50_000,
+        batch_size=256,
+        train_frequency=2,
+        tau=0.005,
+        target_network_frequency=10,
+        exploration_steps=100_000,
+    ),
+}
+
+
+def make_trunk(space: Space) -> tuple[nn.Module, int]:
+    """The CNN of B.1.1 for an image, nothing for a vector; and the number of its features."""
+    example = torch.as_tensor(space.sample()).float()[None]
+    if example.ndim == 2:
+        return nn.Identity(), example.numel()
+    cnn = nn.Sequential(
+        nn.Conv2d(example.shape[1], 16, 2), nn.ReLU(),
+        nn.Conv2d(16, 32, 2), nn.ReLU(),
+        nn.Conv2d(32, 64, 2), nn.ReLU(),
+        nn.Flatten(),
+    )  # fmt: skip
+    return cnn, cnn(example).numel()
+
+
+def make_mlp(*sizes: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(sizes):
+        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1)]
+    return nn.Sequential(*layers[:-1])
+
+
+class Policy(nn.Module):
+    """The Q-network, with one output per move."""
+
+    def __init__(self, args: Args, observation_space: Space, action_space: Any) -> None:
+        super().__init__()
+        self.num_actions = int(action_space.n)
+        self.trunk, features = make_trunk(observation_space)
+        self.mlp = make_mlp(features, *args.layers, self.num_actions)
+
+    def q_values(self, obs: Tensor) -> Tensor:
+        return self.mlp(self.trunk(obs.float()))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """[B, 1]: the best move."""
+        return self.q_values(obs).argmax(1, keepdim=True)
+
+
+class Batch(NamedTuple):
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    discount: Tensor  # the weight of the next value: 0 at the goal, but not at the time limit
+    next_obs: Tensor
+
+
+@torch.no_grad()
+def td_target(batch: Batch, target_policy: Policy, args: Args) -> Tensor:
+    """y = r + gamma max_a' Q_target(s', a')."""
+    target = batch.reward + batch.discount * target_policy.q_values(batch.next_obs).amax(1)
+    return target.clamp(max=1) if args.clamp_targets else target
+
+
+def td_loss(batch: Batch, policy: Policy, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss, and the Q-values [B] that it compares with the target."""
+    q = policy.q_values(batch.obs).gather(1, batch.action[:, None]).squeeze(1)
+    return F.mse_loss(q, target), q
+
+
+class ReplayBuffer:
+    """A ring of transitions, one tensor per field of `Batch`, on the training device."""
+
+    def __init__(self, size: int, space: Space, action_shape: tuple, device: torch.device) -> None:
+        obs, number = torch.as_tensor(space.sample()), torch.zeros(())
+        row = Batch(obs, torch.zeros(action_shape, dtype=torch.long), number, number, obs)
+        self.columns = [x.new_zeros(size, *x.shape, device=device) for x in row]
+        self.size, self.added, self.device = size, 0, device
+
+    def add(self, transitions: list[tuple]) -> None:
+        transitions = transitions[-self.size :]
+        rows = torch.arange(self.added, self.added + len(transitions), device=self.device)
+        for column, values in zip(self.columns, zip(*transitions), strict=True):
+            column[rows % self.size] = torch.from_numpy(np.array(values)).to(column)
+        self.added += len(transitions)
+
+    def sample(self, batch_size: int) -> Batch:
+        rows = torch.randint(min(self.added, self.size), (batch_size,), device=self.device)
+        return Batch(*(column.index_select(0, rows) for column in self.columns))
+
+    def state_dict(self) -> dict[str, Any]:  # without a copy, a slice is saved with all rows
+        return {"added": self.added, "columns": [x[: self.added].clone() for x in self.columns]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.added = state["added"]
+        for column, saved in zip(self.columns, state["columns"], strict=True):
+            column[: len(saved)] = saved
+
+
+@torch.inference_mode()
+def play_episode(
+    env: gymnasium.Env, policy: Policy, epsilon: float, args: Args, device: torch.device
+) -> tuple[list[tuple], list[int]]:
+    """Return the episode's transitions, and the number of moves of each decision."""
+    transitions, lengths = [], []
+    obs, _ = env.reset()
+    terminated = truncated = False
+    while not (terminated or truncated):
+        if random.random() < epsilon:
+            action = random.randrange(policy.num_actions)
+        else:
+            action = int(policy.q_values(torch.as_tensor(obs[None], device=device)).argmax())
+
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+        transitions.append((obs, action, reward, 0.0 if terminated else args.gamma, next_obs))
+        lengths.append(1)
+        obs = next_obs
+    return transitions, lengths
+
+
+@torch.no_grad()
+def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
+    for old, new in zip(target.parameters(), online.parameters(), strict=True):
+        old.lerp_(new, tau)
+
+
+def train(args: Args) -> None:
+    env: Any = gymnasium.wrappers.RecordEpisodeStatistics(maze_env.make(args))
+    spaces = env.observation_space, env.action_space
+    random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    env.reset(seed=args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.set_num_threads(args.num_threads)
+    torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
+    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, [args.layers[0]])
+
+    policy = Policy(args, *spaces).to(device)
+    target_policy = copy.deepcopy(policy)
+    optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, fused=True)
+    buffer = ReplayBuffer(args.buffer_size, spaces[0], (), device)
+
+    def update(batch: Batch) -> dict[str, Tensor]:
+        loss, q = td_loss(batch, policy, td_target(batch, target_policy, args))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
+
+    run = maze_env.Run(args, env, "DQN", target_policy)
+    step = run.resume(
+        policy=policy, target_policy=target_policy, optimizer=optimizer, buffer=buffer
+    )
+    writer = SummaryWriter(run.dir, purge_step=step + 1)
+    writer.add_text("args", str(args), step + 1)
+    losses: dict[str, Tensor] = {}
+
+    while step < run.total_timesteps:
+        epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
+        transitions, lengths = play_episode(env, policy, epsilon, args, device)
+        buffer.add(transitions)
+
+        for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
+            step += 1
+            if step > args.learning_starts:
+                if step % args.train_frequency == 0:
+                    losses |= update(buffer.sample(args.batch_size))
+                if step % args.target_network_frequency == 0:
+                    soft_update(target_policy, policy, args.tau)
+            if step % 1000 == 0:
+                writer.add_scalar("charts/episodic_return", np.mean(env.return_queue), step)
+                writer.add_scalar("charts/episodic_length", np.mean(env.length_queue), step)
+                writer.add_scalar("charts/sequence_length", np.mean(lengths), step)
+                writer.add_scalar("charts/SPS", run.steps_per_second(step), step)
+                for name, loss in losses.items():
+                    writer.add_scalar(f"losses/{name}", loss.item(), step)
+        run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
+    run.finish(step, writer)
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    """Flags win over the preset, so the preset is read first."""
+    first, _ = tyro.cli(Args, args=argv, add_help=False, return_unknown_args=True)
+    return tyro.cli(Args, args=argv, default=PRESETS[first.preset])
+
+
+if __name__ == "__main__":
+    args = parse_args()
+    with maze_env.short_errors(args):
+        train(args)

@@ -1,0 +1,1 @@
+"""Programs that start the scripts and read their run folders."""

@@ -1,0 +1,443 @@
+"""GPS with hindsight goals: gps.py's `fast` preset, with most of each batch aimed at other goals.
+
+Visited cells become goals, and some of them are test goals, so this is not the paper's protocol.
+
+The actor turns an observation into an embedding, a frozen decoder turns that into a sequence of
+moves, and the critic values the whole sequence. B is the batch, L the longest sequence, and the T
+tokens are the moves and EOS.
+"""
+
+import copy
+import itertools
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+
+import maze_env
+from maze_env import Count, Natural, NonNegative, Positive, Share
+
+
+@dataclass
+class Args(maze_env.Args):
+    """Train GPS with hindsight goals on a maze."""
+
+    preset: tyro.conf.Suppress[Literal["fast"]] = "fast"
+    observation: tyro.conf.Suppress[Literal["compact"]] = "compact"
+
+    use_gumbel: bool = False
+    """sample sequences by Gumbel-softmax (GPS) instead of taking the argmax (GPS-D)"""
+    temperature: Positive = 1.0
+    """of the softmax through which the actor's gradient flows"""
+    logit_scale: Positive = 1.5
+    """multiplies the decoder's logits: the larger, the less a sample strays from the argmax"""
+    num_samples: Count = 4
+    """sampled sequences per decision, of which the critic picks one"""
+    decision_cost: NonNegative = 0.03
+    """subtracted from the reward of each replayed sequence, so that long ones pay"""
+    decoder_path: str | None = None
+    """a file from gps_pretrain_decoder.py (default: the shipped one)"""
+    actor_layers: tuple[Count, ...] = (128, 128)
+    """the actor's hidden layers"""
+    critic_layers: tuple[Count, ...] = (128, 128)
+    """the critic's hidden layers"""
+    learning_rate: Positive = 1e-3
+    """the critic's learning rate"""
+    actor_learning_rate: Positive = 1e-3
+    """the actor's learning rate"""
+    weight_decay: NonNegative = 0.0
+    """Adam's weight decay"""
+    decay_steps: Count = 300_000
+    """moves over which the learning rate falls to a tenth"""
+    gamma: Share = 0.99
+    """the discount"""
+    clamp_targets: bool = True
+    """keep TD targets at or below 1, the best return in a maze"""
+    store_singles: bool = True
+    """replay each move of a sequence on its own"""
+    store_prefixes: bool = True
+    """replay each prefix of a sequence"""
+    store_suffixes: bool = True
+    """replay each suffix of a sequence"""
+    future_share: Share = 0.3
+    """the share of a batch whose goal is a cell that the episode visited later"""
+    random_share: Share = 0.5
+    """the share of a batch whose goal is any cell in the buffer"""
+    buffer_size: Count = 1_000_000
+    """transitions in the replay buffer"""
+    batch_size: Count = 128
+    """transitions per update"""
+    learning_starts: Natural = 1000
+    """moves before the first update"""
+    train_frequency: Count = 16
+    """moves per update of the critic"""
+    policy_frequency: Count = 2
+    """updates of the critic per update of the actor"""
+    tau: Share = 0.02
+    """how far a target network moves at each of its updates"""
+    target_network_frequency: Count = 16
+    """moves per update of the critic's target"""
+    actor_target_network_frequency: Count = 16
+    """moves per update of the actor's target"""
+    start_e: Share = 1.0
+    """epsilon at the start"""
+    end_e: Share = 0.1
+    """epsilon at the end"""
+    exploration_steps: Count = 15_000
+    """moves from start-e to end-e"""
+
+    # Not flags: they are read from the decoder's file.
+    sequence_length: tyro.conf.Suppress[int] = 10
+    latent_size: tyro.conf.Suppress[int] = 16
+    decoder_hash: tyro.conf.Suppress[str] = ""
+
+
+def make_mlp(*sizes: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(sizes):
+        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1)]
+    return nn.Sequential(*layers[:-1])
+
+
+def normalised(inputs: int, outputs: int) -> nn.Sequential:
+    """The paper's InstanceNorm1d, on a flat vector, is a LayerNorm without parameters."""
+    return nn.Sequential(
+        nn.Linear(inputs, outputs), nn.LayerNorm(outputs, elementwise_affine=False)
+    )
+
+
+def make_decoder(latent_size: int, length: int, tokens: int) -> nn.Sequential:
+    """Proto-sequences [B, latent_size] to logits [B, length, tokens] (E.2.3)."""
+    return nn.Sequential(
+        *normalised(latent_size, 16), nn.LeakyReLU(0.2),
+        *normalised(16, 32), nn.LeakyReLU(0.2),
+        *normalised(32, length * tokens), nn.Unflatten(1, (length, tokens)),
+    )  # fmt: skip
+
+
+def mask_after_eos(one_hot: Tensor) -> Tensor:
+    """Turn every token after the first EOS into EOS, differentiably. [B, L, T], with EOS last."""
+    # A running product of "not yet EOS". torch.cumprod would stall a GPU in its backward pass.
+    alive = torch.stack(
+        list(itertools.accumulate((1 - one_hot[:, :, -1:]).unbind(1), torch.mul)), 1
+    )
+    alive_before = F.pad(alive[:, :-1], (0, 0, 1, 0), value=1.0)
+    return torch.cat([one_hot[:, :, :-1] * alive_before, 1 - alive], dim=2)
+
+
+class Critic(nn.Module):
+    """Q(s, A): observations and one-hot sequences [B, L, T] to values [B] (Section 3.3)."""
+
+    def __init__(self, args: Args, observation_space: Any, action_space: Any) -> None:
+        super().__init__()
+        features = observation_space.shape[0] + args.sequence_length * (int(action_space.n) + 1)
+        self.mlp = make_mlp(features, *args.critic_layers, 1)
+
+    def forward(self, obs: Tensor, one_hot: Tensor) -> Tensor:
+        return self.mlp(torch.cat([obs, one_hot.flatten(1).float()], dim=1)).squeeze(1)
+
+
+class Policy(nn.Module):
+    """The actor and the frozen decoder (Section 3.2) propose sequences, and the critic picks."""
+
+    def __init__(self, args: Args, observation_space: Any, action_space: Any) -> None:
+        super().__init__()
+        self.args, self.eos = args, int(action_space.n)
+        self.actor = make_mlp(observation_space.shape[0], *args.actor_layers, args.latent_size)
+        self.critic = Critic(args, observation_space, action_space)
+        self.decoder = make_decoder(args.latent_size, args.sequence_length, self.eos + 1)
+        self.decoder.requires_grad_(False)
+        self.forbidden = nn.Buffer(torch.zeros(args.sequence_length, self.eos + 1))
+        self.forbidden[0, self.eos] = -1e9  # no empty sequence
+
+    def logits(self, obs: Tensor, samples: int = 1) -> Tensor:
+        """[B * samples, L, T]. With Gumbel noise added, their argmax is a sample from their softmax."""
+        logits = self.decoder(self.actor(obs)) * self.args.logit_scale + self.forbidden
+        if self.args.use_gumbel:
+            logits = logits[:, None].expand(-1, samples, -1, -1).flatten(0, 1)
+            logits = logits - (-torch.rand_like(logits).clamp(min=1e-20).log()).log()
+        return logits
+
+    def tokens(self, obs: Tensor, samples: int = 1) -> Tensor:
+        """[B * samples, L], with EOS from the first EOS on."""
+        tokens = self.logits(obs, samples).argmax(2)
+        return tokens.masked_fill((tokens == self.eos).cumsum(1) > 0, self.eos)
+
+    def one_hot(self, obs: Tensor) -> Tensor:
+        """[B, L, T]: the same tokens, with the gradient of a softmax (straight-through)."""
+        logits = self.logits(obs)
+        soft = (logits.mT / self.args.temperature).softmax(1).mT  # 3x faster than over dim 2
+        hard = F.one_hot(logits.argmax(2), self.eos + 1)
+        return mask_after_eos(hard + (soft - soft.detach()))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """[B, L]: the moves to execute, the best of a few samples by the critic's values."""
+        samples = self.args.num_samples if self.args.use_gumbel else 1
+        tokens = self.tokens(obs, samples)
+        values = self.critic(obs.repeat_interleave(samples, 0), F.one_hot(tokens, self.eos + 1))
+        best = values.view(-1, samples, 1).argmax(1, keepdim=True)
+        return tokens.unflatten(0, (-1, samples)).take_along_dim(best, 1).squeeze(1)
+
+
+class Batch(NamedTuple):
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    discount: Tensor  # the weight of the next value: 0 at the goal, but not at the time limit
+    next_obs: Tensor
+
+
+@torch.no_grad()
+def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, args: Args) -> Tensor:
+    """y = R(A) + gamma^L Q_target(s', PSD(Actor_target(s')))."""
+    next_action = F.one_hot(target_policy.tokens(batch.next_obs), target_policy.eos + 1)
+    target = batch.reward + batch.discount * target_critic(batch.next_obs, next_action)
+    return target.clamp(max=1) if args.clamp_targets else target
+
+
+def actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
+    """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder."""
+    return -critic(obs, policy.one_hot(obs)).mean()
+
+
+class ReplayBuffer:
+    """A ring of transitions on the host. They hold cells, so they can be given any goal."""
+
+    def __init__(self, size: int, length: int) -> None:
+        self.columns = [
+            np.zeros((size, *shape), np.int32) for shape in [(length + 1,), (length,), (), ()]
+        ]
+        self.size, self.added = size, 0
+
+    def add(self, transitions: list[tuple]) -> None:
+        transitions = transitions[-self.size :]
+        rows = np.arange(self.added, self.added + len(transitions))
+        for column, values in zip(self.columns, zip(*transitions), strict=True):
+            column[rows % self.size] = values
+        self.added += len(transitions)
+
+    def sample(self, batch_size: int) -> list[np.ndarray]:
+        rows = np.random.randint(min(self.added, self.size), size=batch_size)
+        return [column[rows] for column in self.columns]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "added": self.added,
+            "columns": [torch.tensor(x[: self.added]) for x in self.columns],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.added = state["added"]
+        for column, saved in zip(self.columns, state["columns"], strict=True):
+            column[: len(saved)] = saved.numpy()
+
+
+def relabel(
+    path: np.ndarray, action: np.ndarray, goal: np.ndarray, maze: maze_env.Maze, args: Args
+) -> tuple[np.ndarray, ...]:
+    """A `Batch`'s fields, had the moves [B, L] along `path` [B, L + 1] been made towards `goal`."""
+    eos, arrived = len(maze_env.MOVES), path[:, 1:] == goal[:, None]
+    made = (action != eos) & (arrived.cumsum(1) == arrived)  # up to the first arrival
+    moves = made.sum(1)
+    end = path[np.arange(len(path)), moves]
+    rewards = made * maze.reward(path[:, :-1], path[:, 1:], goal[:, None])
+    reward = (rewards * args.gamma ** np.arange(action.shape[1])).sum(1) - args.decision_cost
+    discount = args.gamma**moves * (end != goal)
+    return (
+        maze.observe(path[:, 0], goal),
+        np.where(made, action, eos).astype(np.int64),
+        reward.astype(np.float32),
+        discount.astype(np.float32),
+        maze.observe(end, goal),
+    )
+
+
+def hindsight_batch(
+    buffer: ReplayBuffer, maze: maze_env.Maze, args: Args, device: torch.device
+) -> Batch:
+    """Sample transitions, and give a share of them another goal."""
+    path, action, real_goal, future_cell = buffer.sample(args.batch_size)
+    any_cell = buffer.sample(args.batch_size)[0][:, -1]
+    draw = np.random.random(args.batch_size)
+    goal = np.where(draw < args.future_share, future_cell, real_goal)
+    goal = np.where(draw >= 1 - args.random_share, any_cell, goal)
+    goal = np.where(goal == path[:, 0], real_goal, goal)  # no episode starts on its goal
+    return Batch(
+        *(torch.as_tensor(x, device=device) for x in relabel(path, action, goal, maze, args))
+    )
+
+
+def spans(length: int, args: Args) -> list[tuple[int, int]]:
+    """The slices of an executed sequence that are replayed, each once (Section 3.4)."""
+    chosen = {(0, length)}
+    if args.store_singles:
+        chosen.update((i, i + 1) for i in range(length))
+    if args.store_prefixes:
+        chosen.update((0, j) for j in range(1, length))
+    if args.store_suffixes:
+        chosen.update((i, length) for i in range(1, length))
+    return sorted(chosen)
+
+
+def subsequences(
+    cells: list[int], moves: list[int], lengths: list[int], goal: int, eos: int, args: Args
+) -> list[tuple]:
+    """The transitions of an episode whose `moves` led through `cells`, in sequences of `lengths`."""
+    transitions, first = [], 0
+    for length in lengths:
+        for i, j in spans(length, args):
+            i, j, padding = first + i, first + j, args.sequence_length - (j - i)
+            path, action = cells[i : j + 1] + [cells[j]] * padding, moves[i:j] + [eos] * padding
+            transitions.append((path, action, goal, cells[random.randrange(i + 1, len(cells))]))
+        first += length
+    return transitions
+
+
+@torch.inference_mode()
+def play_episode(
+    env: gymnasium.Env, policy: Policy, pool: list, epsilon: float, args: Args, device: torch.device
+) -> tuple[list[tuple], list[int]]:
+    """Return the episode's transitions, and the number of moves of each decision."""
+    moves, lengths = [], []
+    obs, info = env.reset()
+    cells = [info["cell"]]
+    terminated = truncated = False
+    while not (terminated or truncated):
+        if random.random() < epsilon:
+            tokens = random.choice(pool)
+        else:
+            tokens = policy(torch.as_tensor(obs[None], device=device)).tolist()[0]
+        sequence = [token for token in tokens if token != policy.eos]
+
+        lengths.append(0)
+        for move in sequence:
+            obs, _, terminated, truncated, info = env.step(move)
+            cells.append(info["cell"])
+            moves.append(move)
+            lengths[-1] += 1
+            if terminated or truncated:
+                break
+    return subsequences(cells, moves, lengths, info["goal"], policy.eos, args), lengths
+
+
+@torch.no_grad()
+def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
+    for old, new in zip(target.parameters(), online.parameters(), strict=True):
+        old.lerp_(new, tau)
+
+
+def load_decoder(args: Args, num_actions: int) -> tuple[dict[str, Tensor], list[list[int]]]:
+    """The decoder's weights and its pool of sequences. Its sizes go into `args`."""
+    path = Path(args.decoder_path or maze_env.DECODER_PATH)
+    file = maze_env.load(path, "decoder")
+    args.sequence_length, args.latent_size = file["pool"].shape[1], file["args"]["latent_size"]
+    args.decoder_hash = maze_env.digest(path.read_bytes())
+    expected = make_decoder(args.latent_size, args.sequence_length, num_actions + 1).state_dict()
+    if {k: v.shape for k, v in expected.items()} != {
+        k: v.shape for k, v in file["decoder"].items()
+    }:
+        raise maze_env.UserError(f"{path} does not fit make_decoder with {num_actions} actions")
+    return file["decoder"], file["pool"].tolist()
+
+
+def train(args: Args) -> None:
+    if args.future_share + args.random_share > 1:
+        raise maze_env.UserError("--future-share and --random-share add up to more than 1")
+    env: Any = gymnasium.wrappers.RecordEpisodeStatistics(maze_env.make(args))
+    spaces, maze = (env.observation_space, env.action_space), env.unwrapped.maze
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    env.reset(seed=args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.set_num_threads(args.num_threads)
+    torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
+    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+    widths = [args.actor_layers[0], args.critic_layers[0]]
+    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, widths)
+
+    decoder, pool = load_decoder(args, int(env.action_space.n))
+    policy = Policy(args, *spaces).to(device)
+    policy.decoder.load_state_dict(decoder)
+    target_policy = copy.deepcopy(policy)
+    critic, target_critic = policy.critic, target_policy.critic
+    adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
+    actor_weights = list(policy.actor.parameters())
+    actor_optimizer = torch.optim.Adam(actor_weights, args.actor_learning_rate, **adam)
+    critic_optimizer = torch.optim.Adam(critic.parameters(), args.learning_rate, **adam)
+    buffer = ReplayBuffer(args.buffer_size, args.sequence_length)
+
+    def update_critic(batch: Batch) -> dict[str, Tensor]:
+        q = critic(batch.obs, F.one_hot(batch.action, policy.eos + 1))
+        loss = F.mse_loss(q, td_target(batch, target_policy, target_critic, args))
+        critic_optimizer.zero_grad()
+        loss.backward()
+        critic_optimizer.step()
+        return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
+
+    def update_actor(obs: Tensor) -> dict[str, Tensor]:
+        loss = actor_loss(obs, policy, critic)
+        actor_optimizer.zero_grad()
+        loss.backward(inputs=actor_weights)
+        actor_optimizer.step()
+        return {"actor_loss": loss.detach()}
+
+    run = maze_env.Run(args, env, "GPS-HER" if args.use_gumbel else "GPS-D-HER", target_policy)
+    step = run.resume(
+        policy=policy,
+        target_policy=target_policy,
+        actor_optimizer=actor_optimizer,
+        critic_optimizer=critic_optimizer,
+        buffer=buffer,
+    )
+    writer = SummaryWriter(run.dir, purge_step=step + 1)
+    writer.add_text("args", str(args), step + 1)
+    losses: dict[str, Tensor] = {}
+
+    while step < run.total_timesteps:
+        epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
+        transitions, lengths = play_episode(env, policy, pool, epsilon, args, device)
+        buffer.add(transitions)
+        decay = 1 - 0.9 * min(1, step / args.decay_steps)
+        actor_optimizer.param_groups[0]["lr"] = decay * args.actor_learning_rate
+        critic_optimizer.param_groups[0]["lr"] = decay * args.learning_rate
+
+        for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
+            step += 1
+            if step > args.learning_starts:
+                if step % args.train_frequency == 0:
+                    batch = hindsight_batch(buffer, maze, args, device)
+                    losses |= update_critic(batch)
+                    if step % (args.train_frequency * args.policy_frequency) == 0:
+                        losses |= update_actor(batch.obs)
+                if step % args.target_network_frequency == 0:
+                    soft_update(target_critic, critic, args.tau)
+                if step % args.actor_target_network_frequency == 0:
+                    soft_update(target_policy.actor, policy.actor, args.tau)
+            if step % 1000 == 0:
+                writer.add_scalar("charts/episodic_return", np.mean(env.return_queue), step)
+                writer.add_scalar("charts/episodic_length", np.mean(env.length_queue), step)
+                writer.add_scalar("charts/sequence_length", np.mean(lengths), step)
+                writer.add_scalar("charts/SPS", run.steps_per_second(step), step)
+                for name, loss in losses.items():
+                    writer.add_scalar(f"losses/{name}", loss.item(), step)
+        run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
+    run.finish(step, writer)
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    return tyro.cli(Args, args=argv)
+
+
+if __name__ == "__main__":
+    args = parse_args()
+    with maze_env.short_errors(args):
+        train(args)
