@@ -1,4 +1,4 @@
-"""DAR, Dynamic Action Repetition: DQN whose actions are repeated moves (Appendix C of the GPS paper).
+"""DAR, Dynamic Action Repetition: DQN over repeated moves (Appendix C of the GPS paper).
 
 B is the batch. docs/baselines.md sets the baselines side by side.
 """

@@ -200,10 +200,8 @@ def make_decoder(latent_size: int, length: int, tokens: int) -> nn.Sequential:
 
 def mask_after_eos(one_hot: Tensor) -> Tensor:
     """Turn every token after the first EOS into EOS, differentiably. [B, L, T], with EOS last."""
-    # A running product of "not yet EOS". torch.cumprod would stall a GPU in its backward pass.
-    alive = torch.stack(
-        list(itertools.accumulate((1 - one_hot[:, :, -1:]).unbind(1), torch.mul)), 1
-    )
+    # The running product of "not yet EOS", in logarithms: cumprod's backward pass stalls a GPU.
+    alive = (1 - one_hot[:, :, -1:] + 1e-12).log().cumsum(1).exp()
     alive_before = F.pad(alive[:, :-1], (0, 0, 1, 0), value=1.0)
     return torch.cat([one_hot[:, :, :-1] * alive_before, 1 - alive], dim=2)
 
@@ -217,12 +215,16 @@ class Policy(nn.Module):
         self.actor = Actor(args, observation_space)
         self.decoder = make_decoder(args.latent_size, args.sequence_length, self.eos + 1)
         self.decoder.requires_grad_(False)
-        self.forbidden = nn.Buffer(torch.zeros(args.sequence_length, self.eos + 1))
-        self.forbidden[0, self.eos] = -1e9 if args.mask_empty else 0
+        self.no_empty = nn.Buffer(torch.zeros(args.sequence_length, self.eos + 1))
+        self.no_empty[0, self.eos] = -1e9
 
     def logits(self, obs: Tensor) -> Tensor:
         """[B, L, T]. With Gumbel noise added, their argmax is a sample from their softmax."""
-        logits = self.decoder(self.actor(obs)) * self.args.logit_scale + self.forbidden
+        logits = self.decoder(self.actor(obs)) * self.args.logit_scale
+        if self.args.mask_empty:
+            logits = logits + self.no_empty
+        else:  # the actor may choose it, but noise may not: that penalty would drown all rewards
+            logits = logits + self.no_empty * (logits[:, :1].argmax(2, keepdim=True) != self.eos)
         if self.args.use_gumbel:
             logits = logits - (-torch.rand_like(logits).clamp(min=1e-20).log()).log()
         return logits

@@ -125,10 +125,8 @@ def make_decoder(latent_size: int, length: int, tokens: int) -> nn.Sequential:
 
 def mask_after_eos(one_hot: Tensor) -> Tensor:
     """Turn every token after the first EOS into EOS, differentiably. [B, L, T], with EOS last."""
-    # A running product of "not yet EOS". torch.cumprod would stall a GPU in its backward pass.
-    alive = torch.stack(
-        list(itertools.accumulate((1 - one_hot[:, :, -1:]).unbind(1), torch.mul)), 1
-    )
+    # The running product of "not yet EOS", in logarithms: cumprod's backward pass stalls a GPU.
+    alive = (1 - one_hot[:, :, -1:] + 1e-12).log().cumsum(1).exp()
     alive_before = F.pad(alive[:, :-1], (0, 0, 1, 0), value=1.0)
     return torch.cat([one_hot[:, :, :-1] * alive_before, 1 - alive], dim=2)
 
@@ -155,12 +153,12 @@ class Policy(nn.Module):
         self.critic = Critic(args, observation_space, action_space)
         self.decoder = make_decoder(args.latent_size, args.sequence_length, self.eos + 1)
         self.decoder.requires_grad_(False)
-        self.forbidden = nn.Buffer(torch.zeros(args.sequence_length, self.eos + 1))
-        self.forbidden[0, self.eos] = -1e9  # no empty sequence
+        self.no_empty = nn.Buffer(torch.zeros(args.sequence_length, self.eos + 1))
+        self.no_empty[0, self.eos] = -1e9
 
     def logits(self, obs: Tensor, samples: int = 1) -> Tensor:
-        """[B * samples, L, T]. With Gumbel noise added, their argmax is a sample from their softmax."""
-        logits = self.decoder(self.actor(obs)) * self.args.logit_scale + self.forbidden
+        """[B * samples, L, T]. With Gumbel noise, their argmax is a sample from their softmax."""
+        logits = self.decoder(self.actor(obs)) * self.args.logit_scale + self.no_empty
         if self.args.use_gumbel:
             logits = logits[:, None].expand(-1, samples, -1, -1).flatten(0, 1)
             logits = logits - (-torch.rand_like(logits).clamp(min=1e-20).log()).log()
@@ -290,7 +288,7 @@ def spans(length: int, args: Args) -> list[tuple[int, int]]:
 def subsequences(
     cells: list[int], moves: list[int], lengths: list[int], goal: int, eos: int, args: Args
 ) -> list[tuple]:
-    """The transitions of an episode whose `moves` led through `cells`, in sequences of `lengths`."""
+    """The transitions of an episode's `moves` through `cells`, in sequences of `lengths`."""
     transitions, first = [], 0
     for length in lengths:
         for i, j in spans(length, args):

@@ -1,4 +1,4 @@
-"""TempoRL: one head chooses a move, and another how long to repeat it (Appendix D of the GPS paper).
+"""TempoRL: one head chooses a move, and another its repeats (Appendix D of the GPS paper).
 
 B is the batch. docs/baselines.md sets the baselines side by side.
 """

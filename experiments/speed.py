@@ -83,7 +83,7 @@ def _script(name: str) -> ModuleType:
 
 
 def _train(name: str, flags: list[str]) -> _Trace:
-    """A real run. Its clock includes validation, logging and saving, but not start-up or `finish`."""
+    """A real run. Its clock includes validation, logs and saves, but not start-up or `finish`."""
     trace = _Trace()
 
     class TimedRun(maze_env.Run):

@@ -1,4 +1,4 @@
-"""The two observations. Each is a function of the walls and of cell indices, single or in arrays."""
+"""The two observations. Each takes cell indices, single or in arrays, and knows the walls."""
 
 from typing import Any
 

@@ -77,6 +77,9 @@ class Run:
             self._history, self._best = state["history"], state["best"]
             if self._evaluated < self.total_timesteps:
                 result.unlink(missing_ok=True)
+            # TensorBoard orders its files by the second in their names: ours must come last.
+            if any(self.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
+                time.sleep(1)
             if self._best:  # best.pt may be from after this save
                 self._write_best()
             changed = state["script_hash"] != self._header["script_hash"]

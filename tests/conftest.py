@@ -1,0 +1,61 @@
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+BOTH_PRESETS = ["gps", "dqn", "dar", "temporl"]
+SCRIPTS = [*BOTH_PRESETS, "gps_her", "dqn_her"]
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.set_num_threads(1)
+
+
+def tiny_args(name, *flags, **changes):
+    """The arguments of a run that takes a fraction of a second. Later flags win."""
+    networks = ["--actor-layers", "--critic-layers"] if "gps" in name else ["--layers"]
+    small = "--env-id 8x8 --total-timesteps 600 --learning-starts 100 --exploration-steps 300"
+    small += " --val-frequency 200 --train-size 10 --val-size 5 --test-size 8 --buffer-size 500"
+    small += " --batch-size 8 --train-frequency 16 --no-cuda --run-dir run"
+    words = small.split() + [word for flag in networks for word in (flag, "16", "8")]
+    words += ["--use-gumbel"] if "gps" in name else []
+    return replace(import_module(name).parse_args([*words, *map(str, flags)]), **changes)
+
+
+def train(name, *flags, **changes):
+    args = tiny_args(name, *flags, **changes)
+    import_module(name).train(args)
+    return Path(args.run_dir)
+
+
+def saved(folder):
+    return torch.load(Path(folder, "resume.pt"), weights_only=True)
+
+
+def assert_same_training(first, second):
+    first, second = saved(first)["parts"], saved(second)["parts"]
+    for name in first:
+        if "policy" in name or "critic" in name and "optimizer" not in name or "buffer" in name:
+            torch.testing.assert_close(first[name], second[name], rtol=0, atol=0)
+
+
+def python(*words, **options):
+    """Run Python as a user would, with the checkout on its path."""
+    options = {"env": os.environ | {"PYTHONPATH": str(ROOT)}} | options
+    command = [sys.executable, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def constant(network, values):
+    """Make a network whose last layer is linear answer `values`, whatever it is asked."""
+    with torch.no_grad():
+        network[-1].weight.zero_()
+        network[-1].bias.copy_(torch.tensor(values))

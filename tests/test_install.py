@@ -1,0 +1,74 @@
+import os
+import re
+import shlex
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, python
+
+
+def test_wheel_works_outside_the_checkout(tmp_path):
+    pytest.importorskip("hatchling")
+    built = python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
+    assert built.returncode == 0, built.stderr
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+    assert {name for name in os.listdir("site") if "dist-info" not in name} == {
+        "maze_env",
+        "protoseq",
+    }
+    scripts = {path.name for path in ROOT.glob("*.py")} - {"maze_env.py"}
+    assert scripts <= set(os.listdir("site/protoseq"))
+
+    def run(*words):
+        done = python(*words, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    short = ["--env-id", "16x16_corridors", "--use-gumbel", "--total-timesteps", "100"]
+    assert "Test: ASR" in run("-m", "protoseq.gps", *short)
+    assert "| GPS " in run("-m", "protoseq.evaluate", "runs/", "--replay")
+    assert "Test: ASR" in run(shutil.copy("site/protoseq/gps.py", "my_gps.py"), *short)
+    assert "protoseq/gps.py" in run("-m", "protoseq.experiments.sweep", "--dry-run").replace(
+        "\\", "/"
+    )
+    program = "import gymnasium; env = gymnasium.make('maze_env:Maze-v0', split='test')"
+    program += "; print(len(env.unwrapped.tasks))"
+    assert run("-c", program).strip() == "545"
+
+
+SHORTER = {
+    "evaluate.py": [],
+    "mazes.generate": [],
+    "gps_pretrain_decoder.py": ["--steps", "10"],
+    "temporl_tabular.py": ["--episodes", "3", "--num-seeds", "1"],
+    "experiments.sweep": ["--dry-run"],
+}
+
+
+def test_readme_commands_run():
+    lines = re.findall(
+        r"^python (?!-m (?:venv|pip|pytest|protoseq))(.*)",
+        (ROOT / "README.md").read_text("utf-8"),
+        re.M,
+    )
+    assert len(lines) >= 5
+    for line in dict.fromkeys(lines):
+        first, *words = shlex.split(line, comments=True)
+        extra = SHORTER.get(
+            words[0] if first == "-m" else first, ["--total-timesteps", "50", "--test-size", "5"]
+        )
+        words = [ROOT / word if word.startswith("results") else word for word in words]
+        done = python(first if first == "-m" else ROOT / first, *words, *extra)
+        assert done.returncode == 0, f"{line}\n{done.stderr}"
+    assert list(Path("runs").glob("*/test.json"))
+
+
+def test_scripts_import_only_maze_env():
+    ours = "|".join([path.stem for path in ROOT.glob("*.py")] + ["mazes", "experiments"])
+    for path in ROOT.glob("*.py"):
+        if path.name != "maze_env.py":
+            found = re.findall(rf"^\s*(?:from|import) ({ours})\b", path.read_text("utf-8"), re.M)
+            assert set(found) == {"maze_env"}, path
