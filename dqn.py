@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 import maze_env
-from maze_env import Count, Natural, Positive, Share
+from maze_env import Count, Natural, NonNegative, Positive, Share
 
 
 @dataclass
@@ -28,8 +28,10 @@ class Args(maze_env.Args):
 
     layers: tuple[Count, ...] = (128, 128)
     """the hidden layers"""
-    learning_rate: Positive = 1e-3
+    learning_rate: Positive = 2e-3
     """Adam's learning rate"""
+    weight_decay: NonNegative = 3e-5
+    """Adam's weight decay"""
     gamma: Share = 0.99
     """the discount per move"""
     clamp_targets: bool = True
@@ -42,7 +44,7 @@ class Args(maze_env.Args):
     """moves before the first update"""
     train_frequency: Count = 16
     """moves per update"""
-    tau: Share = 0.02
+    tau: Share = 0.1
     """how far the target network moves at each of its updates"""
     target_network_frequency: Count = 16
     """moves per update of the target network"""
@@ -50,7 +52,7 @@ class Args(maze_env.Args):
     """epsilon at the start"""
     end_e: Share = 0.1
     """epsilon at the end"""
-    exploration_steps: Count = 15_000
+    exploration_steps: Count = 8000
     """moves from start-e to end-e"""
 
 
@@ -61,6 +63,7 @@ PRESETS = {
         observation="grid",
         layers=(512, 128, 32),
         learning_rate=1e-4,
+        weight_decay=0.0,
         clamp_targets=False,
         buffer_size=50_000,
         batch_size=256,
@@ -201,7 +204,8 @@ def train(args: Args) -> None:
 
     policy = Policy(args, *spaces).to(device)
     target_policy = copy.deepcopy(policy)
-    optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, fused=True)
+    adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
+    optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, **adam)
     buffer = ReplayBuffer(args.buffer_size, spaces[0], (), device)
 
     def update(batch: Batch) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 import maze_env
-from maze_env import Count, Natural, Positive, Share
+from maze_env import Count, Natural, NonNegative, Positive, Share
 
 
 @dataclass
@@ -32,8 +32,10 @@ class Args(maze_env.Args):
 
     layers: tuple[Count, ...] = (128, 128)
     """the hidden layers"""
-    learning_rate: Positive = 1e-3
+    learning_rate: Positive = 2e-3
     """Adam's learning rate"""
+    weight_decay: NonNegative = 0.0
+    """Adam's weight decay"""
     decay_steps: Count = 300_000
     """moves over which the learning rate falls to a tenth"""
     gamma: Share = 0.99
@@ -60,7 +62,7 @@ class Args(maze_env.Args):
     """epsilon at the start"""
     end_e: Share = 0.1
     """epsilon at the end"""
-    exploration_steps: Count = 15_000
+    exploration_steps: Count = 8000
     """moves from start-e to end-e"""
 
 
@@ -112,7 +114,8 @@ class ReplayBuffer:
     """A ring of transitions on the host. They hold cells, so they can be given any goal."""
 
     def __init__(self, size: int) -> None:
-        self.columns = [np.zeros((size, *shape), np.int32) for shape in [(2,), (), (), ()]]
+        shapes = [(2,), (), (), ()]  # path, action, real goal, future cell
+        self.columns = [np.zeros((size, *shape), np.int32) for shape in shapes]
         self.size, self.added = size, 0
 
     def add(self, transitions: list[tuple]) -> None:
@@ -127,10 +130,8 @@ class ReplayBuffer:
         return [column[rows] for column in self.columns]
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "added": self.added,
-            "columns": [torch.tensor(x[: self.added]) for x in self.columns],
-        }
+        columns = [torch.tensor(x[: self.added]) for x in self.columns]
+        return {"added": self.added, "columns": columns}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.added = state["added"]
@@ -162,9 +163,8 @@ def hindsight_batch(
     goal = np.where(draw < args.future_share, future_cell, real_goal)
     goal = np.where(draw >= 1 - args.random_share, any_cell, goal)
     goal = np.where(goal == path[:, 0], real_goal, goal)  # no episode starts on its goal
-    return Batch(
-        *(torch.as_tensor(x, device=device) for x in relabel(path, action, goal, maze, args))
-    )
+    fields = relabel(path, action, goal, maze, args)
+    return Batch(*(torch.as_tensor(field, device=device) for field in fields))
 
 
 @torch.inference_mode()
@@ -215,7 +215,8 @@ def train(args: Args) -> None:
 
     policy = Policy(args, *spaces).to(device)
     target_policy = copy.deepcopy(policy)
-    optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, fused=True)
+    adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
+    optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, **adam)
     buffer = ReplayBuffer(args.buffer_size)
 
     def update(batch: Batch) -> dict[str, Tensor]:

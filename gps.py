@@ -48,11 +48,11 @@ class Args(maze_env.Args):
     """the critic's hidden layers"""
     position_size: Count = 128
     """of the positional encodings of agent and goal, under `grid`"""
-    learning_rate: Positive = 1e-3
+    learning_rate: Positive = 2e-3
     """the critic's learning rate"""
-    actor_learning_rate: Positive = 1e-3
+    actor_learning_rate: Positive = 2e-3
     """the actor's learning rate"""
-    weight_decay: NonNegative = 0.0
+    weight_decay: NonNegative = 3e-5
     """Adam's weight decay"""
     gamma: Share = 0.99
     """the discount"""
@@ -76,7 +76,7 @@ class Args(maze_env.Args):
     """moves per update of the critic"""
     policy_frequency: Count = 2
     """updates of the critic per update of the actor"""
-    tau: Share = 0.02
+    tau: Share = 0.1
     """how far a target network moves at each of its updates"""
     target_network_frequency: Count = 16
     """moves per update of the critic's target"""
@@ -86,7 +86,7 @@ class Args(maze_env.Args):
     """epsilon at the start"""
     end_e: Share = 0.1
     """epsilon at the end"""
-    exploration_steps: Count = 15_000
+    exploration_steps: Count = 8000
     """moves from start-e to end-e"""
     cuda_graphs: bool = False
     """replay the updates as CUDA graphs (needs tensordict)"""
@@ -117,6 +117,7 @@ PRESETS = {
         tau=0.005,
         target_network_frequency=10,
         actor_target_network_frequency=10,
+        exploration_steps=15_000,
     ),
 }
 
@@ -151,9 +152,9 @@ def kaiming_init(layer: nn.Module) -> None:
         nn.init.zeros_(layer.bias)
 
 
-def positional_encoding(height: int, width: int, size: int) -> Tensor:
-    """[height * width, size]: sinusoids of a cell's row, then of its column (F.1.3)."""
-    cells = torch.cartesian_prod(torch.arange(height), torch.arange(width))
+def positional_encoding(shape: tuple[int, int], size: int) -> Tensor:
+    """[rows * columns, size]: sinusoids of a cell's row, then of its column (F.1.3)."""
+    cells = torch.cartesian_prod(torch.arange(shape[0]), torch.arange(shape[1]))
     angles = cells[:, :, None] * 10_000 ** (-torch.arange(0, size / 2, 2) / (size / 2))
     return torch.stack([angles.sin(), angles.cos()], dim=3).flatten(1)[:, :size]
 
@@ -166,7 +167,7 @@ class Actor(nn.Module):
         self.trunk, features = make_trunk(space)
         self.on_grid = args.observation == "grid"
         if self.on_grid:
-            self.positions = nn.Buffer(positional_encoding(*space.shape[1:], args.position_size))
+            self.positions = nn.Buffer(positional_encoding(space.shape[1:], args.position_size))
             features += 2 * args.position_size
         self.mlp = make_mlp(features, *args.actor_layers, args.latent_size)
         if self.on_grid:
@@ -184,9 +185,8 @@ class Actor(nn.Module):
 
 def normalised(inputs: int, outputs: int) -> nn.Sequential:
     """The paper's InstanceNorm1d, on a flat vector, is a LayerNorm without parameters."""
-    return nn.Sequential(
-        nn.Linear(inputs, outputs), nn.LayerNorm(outputs, elementwise_affine=False)
-    )
+    norm = nn.LayerNorm(outputs, elementwise_affine=False)
+    return nn.Sequential(nn.Linear(inputs, outputs), norm)
 
 
 def make_decoder(latent_size: int, length: int, tokens: int) -> nn.Sequential:
@@ -385,11 +385,11 @@ def load_decoder(args: Args, num_actions: int) -> tuple[dict[str, Tensor], list[
     file = maze_env.load(path, "decoder")
     args.sequence_length, args.latent_size = file["pool"].shape[1], file["args"]["latent_size"]
     args.decoder_hash = maze_env.digest(path.read_bytes())
-    expected = make_decoder(args.latent_size, args.sequence_length, num_actions + 1).state_dict()
-    if {k: v.shape for k, v in expected.items()} != {
-        k: v.shape for k, v in file["decoder"].items()
-    }:
-        raise maze_env.UserError(f"{path} does not fit make_decoder with {num_actions} actions")
+    try:
+        decoder = make_decoder(args.latent_size, args.sequence_length, num_actions + 1)
+        decoder.load_state_dict(file["decoder"])
+    except RuntimeError:
+        raise maze_env.UserError(f"{path} is no decoder for {num_actions} actions") from None
     return file["decoder"], file["pool"].tolist()
 
 

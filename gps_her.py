@@ -49,9 +49,9 @@ class Args(maze_env.Args):
     """the actor's hidden layers"""
     critic_layers: tuple[Count, ...] = (128, 128)
     """the critic's hidden layers"""
-    learning_rate: Positive = 1e-3
+    learning_rate: Positive = 2e-3
     """the critic's learning rate"""
-    actor_learning_rate: Positive = 1e-3
+    actor_learning_rate: Positive = 2e-3
     """the actor's learning rate"""
     weight_decay: NonNegative = 0.0
     """Adam's weight decay"""
@@ -91,7 +91,7 @@ class Args(maze_env.Args):
     """epsilon at the start"""
     end_e: Share = 0.1
     """epsilon at the end"""
-    exploration_steps: Count = 15_000
+    exploration_steps: Count = 8000
     """moves from start-e to end-e"""
 
     # Not flags: they are read from the decoder's file.
@@ -109,9 +109,8 @@ def make_mlp(*sizes: int) -> nn.Sequential:
 
 def normalised(inputs: int, outputs: int) -> nn.Sequential:
     """The paper's InstanceNorm1d, on a flat vector, is a LayerNorm without parameters."""
-    return nn.Sequential(
-        nn.Linear(inputs, outputs), nn.LayerNorm(outputs, elementwise_affine=False)
-    )
+    norm = nn.LayerNorm(outputs, elementwise_affine=False)
+    return nn.Sequential(nn.Linear(inputs, outputs), norm)
 
 
 def make_decoder(latent_size: int, length: int, tokens: int) -> nn.Sequential:
@@ -210,9 +209,8 @@ class ReplayBuffer:
     """A ring of transitions on the host. They hold cells, so they can be given any goal."""
 
     def __init__(self, size: int, length: int) -> None:
-        self.columns = [
-            np.zeros((size, *shape), np.int32) for shape in [(length + 1,), (length,), (), ()]
-        ]
+        shapes = [(length + 1,), (length,), (), ()]  # path, action, real goal, future cell
+        self.columns = [np.zeros((size, *shape), np.int32) for shape in shapes]
         self.size, self.added = size, 0
 
     def add(self, transitions: list[tuple]) -> None:
@@ -227,10 +225,8 @@ class ReplayBuffer:
         return [column[rows] for column in self.columns]
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "added": self.added,
-            "columns": [torch.tensor(x[: self.added]) for x in self.columns],
-        }
+        columns = [torch.tensor(x[: self.added]) for x in self.columns]
+        return {"added": self.added, "columns": columns}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.added = state["added"]
@@ -268,9 +264,8 @@ def hindsight_batch(
     goal = np.where(draw < args.future_share, future_cell, real_goal)
     goal = np.where(draw >= 1 - args.random_share, any_cell, goal)
     goal = np.where(goal == path[:, 0], real_goal, goal)  # no episode starts on its goal
-    return Batch(
-        *(torch.as_tensor(x, device=device) for x in relabel(path, action, goal, maze, args))
-    )
+    fields = relabel(path, action, goal, maze, args)
+    return Batch(*(torch.as_tensor(field, device=device) for field in fields))
 
 
 def spans(length: int, args: Args) -> list[tuple[int, int]]:
@@ -338,11 +333,11 @@ def load_decoder(args: Args, num_actions: int) -> tuple[dict[str, Tensor], list[
     file = maze_env.load(path, "decoder")
     args.sequence_length, args.latent_size = file["pool"].shape[1], file["args"]["latent_size"]
     args.decoder_hash = maze_env.digest(path.read_bytes())
-    expected = make_decoder(args.latent_size, args.sequence_length, num_actions + 1).state_dict()
-    if {k: v.shape for k, v in expected.items()} != {
-        k: v.shape for k, v in file["decoder"].items()
-    }:
-        raise maze_env.UserError(f"{path} does not fit make_decoder with {num_actions} actions")
+    try:
+        decoder = make_decoder(args.latent_size, args.sequence_length, num_actions + 1)
+        decoder.load_state_dict(file["decoder"])
+    except RuntimeError:
+        raise maze_env.UserError(f"{path} is no decoder for {num_actions} actions") from None
     return file["decoder"], file["pool"].tolist()
 
 

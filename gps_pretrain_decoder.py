@@ -66,9 +66,8 @@ def make_pool(length: int) -> Tensor:
 
 def normalised(inputs: int, outputs: int) -> nn.Sequential:
     """The paper's InstanceNorm1d, on a flat vector, is a LayerNorm without parameters."""
-    return nn.Sequential(
-        nn.Linear(inputs, outputs), nn.LayerNorm(outputs, elementwise_affine=False)
-    )
+    norm = nn.LayerNorm(outputs, elementwise_affine=False)
+    return nn.Sequential(nn.Linear(inputs, outputs), norm)
 
 
 def make_decoder(latent_size: int, length: int, tokens: int) -> nn.Sequential:

@@ -146,7 +146,8 @@ def train(args: Args) -> Result:
 def settings(args: Args) -> list[Args]:
     if args.table is None:
         return [args]
-    worlds = get_args(maze_env.World) if args.table == 1 else ["zigzag"]
+    worlds: tuple[maze_env.World, ...]
+    worlds = get_args(maze_env.World) if args.table == 1 else ("zigzag",)
     skips = sorted({1, args.max_skip}) if args.table == 1 else range(1, 17)
     return [
         replace(args, world=world, schedule=schedule, max_skip=skip)

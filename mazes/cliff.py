@@ -16,6 +16,9 @@ _STEP_LIMIT = 100
 class CliffEnv(gymnasium.Env[int, int]):
     """Walk from S to G (+1) without falling into an X (-1). The observation is the cell's index."""
 
+    observation_space: Any
+    action_space: Any
+
     def __init__(self, world: World = "cliff") -> None:
         if world not in get_args(World):
             raise UserError(f"unknown world {world!r}; there are {', '.join(get_args(World))}")
@@ -24,8 +27,8 @@ class CliffEnv(gymnasium.Env[int, int]):
         self._successor = successors(np.zeros((len(rows), len(rows[0])), bool)).tolist()
         self._reward = [{"G": 1.0, "X": -1.0}.get(cell, 0.0) for cell in cells]
         self._start = cells.index("S")
-        self.observation_space = gymnasium.spaces.Discrete(len(cells))  # type: ignore[assignment]
-        self.action_space = gymnasium.spaces.Discrete(4)  # type: ignore[assignment]
+        self.observation_space = gymnasium.spaces.Discrete(len(cells))
+        self.action_space = gymnasium.spaces.Discrete(4)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

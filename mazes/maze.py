@@ -116,6 +116,8 @@ class Maze:
         listed = measure(self.walls, read_scenario(path, self.walls))
         usable = [task for task in dict.fromkeys(listed) if low <= task.distance <= high]
         self._remark = f", {len(usable)} of the {len(listed)} tasks in {path} usable"
+        if len(usable) < 3:
+            raise UserError(f"{path} has {len(usable)} usable tasks, and three splits need three")
         return split_tasks(usable, sizes), usable
 
     def _own(self, pairs: Sequence[Any]) -> Splits:

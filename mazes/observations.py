@@ -10,7 +10,7 @@ from .errors import UserError
 from .grid import Walls
 
 GRID_AGENT, GRID_GOAL = 10, 8  # their codes in the first channel of `grid`
-_PATCH = 7
+_AGENT_PATCH, _GOAL_PATCH = 7, 3
 _THERMOMETER = 16
 
 
@@ -31,17 +31,21 @@ class Compact:
             level = np.arange(length, dtype=np.float32)[:, None] * _THERMOMETER / length
             return np.clip(level - np.arange(_THERMOMETER, dtype=np.float32), 0, 1)
 
-        padded = np.pad(walls, _PATCH // 2, constant_values=True)
-        patches = sliding_window_view(padded, (_PATCH, _PATCH)).reshape(walls.size, -1)
-        place = thermometer(walls.shape[0])[self._rows], thermometer(walls.shape[1])[self._columns]
-        self._cell = np.concatenate([patches, *place], axis=1, dtype=np.float32)
+        def surroundings(patch: int) -> np.ndarray:
+            padded = np.pad(walls, patch // 2, constant_values=True)
+            patches = sliding_window_view(padded, (patch, patch)).reshape(walls.size, -1)
+            row = thermometer(walls.shape[0])[self._rows]
+            column = thermometer(walls.shape[1])[self._columns]
+            return np.concatenate([patches, row, column], axis=1, dtype=np.float32)
+
+        self._agent, self._goal = surroundings(_AGENT_PATCH), surroundings(_GOAL_PATCH)
         bound = max(1, side / 8)
         self.space = Box(-bound, bound, self(0, 0, 0).shape, np.float32)
 
     def __call__(self, agent: Any, goal: Any, start: Any = None) -> np.ndarray:
         down = self._offset[self._rows[goal] - self._rows[agent]]
         right = self._offset[self._columns[goal] - self._columns[agent]]
-        return np.concatenate((down, right, self._cell[agent], self._cell[goal]), axis=-1)
+        return np.concatenate((down, right, self._agent[agent], self._goal[goal]), axis=-1)
 
 
 class Grid:
@@ -53,10 +57,10 @@ class Grid:
         self._map = np.where(walls.ravel(), [[2], [7], [0]], [[1], [0], [0]]).astype(np.uint8)
         self.space = Box(0, 11, (3, *walls.shape), np.uint8)
 
-    def __call__(self, agent: Any, goal: Any, start: Any) -> np.ndarray:
+    def __call__(self, agent: Any, goal: Any, start: Any = None) -> np.ndarray:
         images = np.repeat(self._map[None], np.size(agent), axis=0)
         each = np.arange(len(images))
-        images[each, :, start] = (11, 1, 0)
+        images[each, :, agent if start is None else start] = (11, 1, 0)
         images[each, :, goal] = (GRID_GOAL, 2, 0)
         images[each, :, agent] = (GRID_AGENT, 5, 0)
         return images.reshape(np.shape(agent) + self.space.shape)

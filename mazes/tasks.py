@@ -57,7 +57,7 @@ def longest_path(walls: Walls) -> int | None:
     cells, successor = np.flatnonzero(~walls), successors(walls)
     if len(cells) > _MOST_CELLS_TO_LIST:
         return None
-    return max(int(distances(successor, cell).max()) for cell in cells)
+    return max(int(distances(successor, cell).max()) for cell in cells.tolist())
 
 
 def split_pairs(walls: Walls, low: int, high: int, sizes: dict[str, int]) -> Splits:
@@ -65,10 +65,14 @@ def split_pairs(walls: Walls, low: int, high: int, sizes: dict[str, int]) -> Spl
     cells, successor = np.flatnonzero(~walls), successors(walls)
     if len(cells) > _MOST_CELLS_TO_LIST:
         return {split: _sample(walls, low, high, split, sizes[split]) for split in SPLITS}
-    table = np.array([distances(successor, cell, high)[cells] for cell in cells])
+    table = np.array([distances(successor, cell, high)[cells] for cell in cells.tolist()])
     groups = [np.flatnonzero(table == d).tolist() for d in range(low, table.max() + 1)]
+
+    def task(i: int, j: int) -> Task:
+        return _task(walls, cells[i], cells[j], table[i, j])
+
     return {
-        split: [_task(walls, *cells[list(divmod(k, len(cells)))], table.flat[k]) for k in pairs]
+        split: [task(*divmod(pair, len(cells))) for pair in pairs]
         for split, pairs in _deal(groups, sizes).items()
     }
 

@@ -177,7 +177,7 @@ def test_layers_of_the_paper_preset():
 def test_positional_encoding_by_hand():
     angles = torch.tensor([1, 0.01, 2, 0.02])  # row 1, column 2; frequencies 1 and 1 / 100
     expected = torch.stack([angles.sin(), angles.cos()], 1).flatten()
-    torch.testing.assert_close(gps.positional_encoding(3, 5, 8)[1 * 5 + 2], expected)
+    torch.testing.assert_close(gps.positional_encoding((3, 5), 8)[1 * 5 + 2], expected)
 
 
 def test_a_flag_wins_over_the_preset():
@@ -214,7 +214,7 @@ def test_own_decoder_of_another_size(name, capsys):
 def test_mismatched_decoder():
     file = maze_env.load(maze_env.DECODER_PATH, "decoder")
     maze_env.save("d.pt", "decoder", file | {"decoder": gps.make_decoder(16, 10, 7).state_dict()})
-    with pytest.raises(maze_env.UserError, match="d.pt does not fit"):
+    with pytest.raises(maze_env.UserError, match="d.pt is no decoder for 4 actions"):
         train("gps", "--decoder-path", "d.pt")
     with pytest.raises(maze_env.UserError, match="is not a decoder file"):
         train("gps", "--decoder-path", train("dqn") / "best.pt")

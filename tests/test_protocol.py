@@ -109,7 +109,7 @@ def test_time_outs_bootstrap_and_transitions_never_cross_a_reset(name, monkeypat
     train(name, "--max-distance", 3, "--step-limit", 4, "--batch-size", 16)
 
     def cell(code):  # from the thermometers of row and column
-        return int(code[49:65].sum()) // 2, int(code[65:81].sum()) // 2
+        return int(code[-32:-16].sum()) // 2, int(code[-16:].sum()) // 2
 
     env, ends = maze_env.MazeEnv("8x8"), set()
     for obs, action, _, discount, next_obs in (row for batch in batches for row in zip(*batch)):
