@@ -92,7 +92,7 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
 def make_mlp(*sizes: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1)]
+        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1, inplace=True)]
     return nn.Sequential(*layers[:-1])
 
 
@@ -185,9 +185,9 @@ def play_episode(
 
 
 @torch.no_grad()
-def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
-    for old, new in zip(target.parameters(), online.parameters(), strict=True):
-        old.lerp_(new, tau)
+def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
+    for target, online in pairs:
+        target.lerp_(online, tau)
 
 
 def train(args: Args) -> None:
@@ -204,6 +204,7 @@ def train(args: Args) -> None:
 
     policy = Policy(args, *spaces).to(device)
     target_policy = copy.deepcopy(policy)
+    pairs = list(zip(target_policy.parameters(), policy.parameters()))
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
     optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, **adam)
     buffer = ReplayBuffer(args.buffer_size, spaces[0], (), device)
@@ -234,7 +235,7 @@ def train(args: Args) -> None:
                 if step % args.train_frequency == 0:
                     losses |= update(buffer.sample(args.batch_size))
                 if step % args.target_network_frequency == 0:
-                    soft_update(target_policy, policy, args.tau)
+                    soft_update(pairs, args.tau)
             if step % 1000 == 0:
                 writer.add_scalar("charts/episodic_return", np.mean(env.return_queue), step)
                 writer.add_scalar("charts/episodic_length", np.mean(env.length_queue), step)

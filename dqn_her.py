@@ -69,7 +69,7 @@ class Args(maze_env.Args):
 def make_mlp(*sizes: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1)]
+        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1, inplace=True)]
     return nn.Sequential(*layers[:-1])
 
 
@@ -193,9 +193,9 @@ def play_episode(
 
 
 @torch.no_grad()
-def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
-    for old, new in zip(target.parameters(), online.parameters(), strict=True):
-        old.lerp_(new, tau)
+def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
+    for target, online in pairs:
+        target.lerp_(online, tau)
 
 
 def train(args: Args) -> None:
@@ -215,6 +215,7 @@ def train(args: Args) -> None:
 
     policy = Policy(args, *spaces).to(device)
     target_policy = copy.deepcopy(policy)
+    pairs = list(zip(target_policy.parameters(), policy.parameters()))
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
     optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, **adam)
     buffer = ReplayBuffer(args.buffer_size)
@@ -247,7 +248,7 @@ def train(args: Args) -> None:
                 if step % args.train_frequency == 0:
                     losses |= update(hindsight_batch(buffer, maze, args, device))
                 if step % args.target_network_frequency == 0:
-                    soft_update(target_policy, policy, args.tau)
+                    soft_update(pairs, args.tau)
             if step % 1000 == 0:
                 writer.add_scalar("charts/episodic_return", np.mean(env.return_queue), step)
                 writer.add_scalar("charts/episodic_length", np.mean(env.length_queue), step)

@@ -139,7 +139,7 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
 def make_mlp(*sizes: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1)]
+        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1, inplace=True)]
     return nn.Sequential(*layers[:-1])
 
 
@@ -226,7 +226,7 @@ class Policy(nn.Module):
         else:  # the actor may choose it, but noise may not: that penalty would drown all rewards
             logits = logits + self.no_empty * (logits[:, :1].argmax(2, keepdim=True) != self.eos)
         if self.args.use_gumbel:
-            logits = logits - (-torch.rand_like(logits).clamp(min=1e-20).log()).log()
+            logits = logits - (-torch.rand_like(logits).log()).log()
         return logits
 
     def tokens(self, obs: Tensor) -> Tensor:
@@ -374,9 +374,9 @@ def play_episode(
 
 
 @torch.no_grad()
-def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
-    for old, new in zip(target.parameters(), online.parameters(), strict=True):
-        old.lerp_(new, tau)
+def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
+    for target, online in pairs:
+        target.lerp_(online, tau)
 
 
 def load_decoder(args: Args, num_actions: int) -> tuple[dict[str, Tensor], list[list[int]]]:
@@ -410,6 +410,8 @@ def train(args: Args) -> None:
     policy, critic = Policy(args, *spaces).to(device), Critic(args, *spaces).to(device)
     policy.decoder.load_state_dict(decoder)
     target_policy, target_critic = copy.deepcopy(policy), copy.deepcopy(critic)
+    actor_pairs = list(zip(target_policy.actor.parameters(), policy.actor.parameters()))
+    critic_pairs = list(zip(target_critic.parameters(), critic.parameters()))
     graphs = args.cuda_graphs and device.type == "cuda"
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True, "capturable": graphs}
     actor_weights = list(policy.actor.parameters())
@@ -465,9 +467,9 @@ def train(args: Args) -> None:
                     if step % (args.train_frequency * args.policy_frequency) == 0:
                         losses |= update_actor(batch.obs)
                 if step % args.target_network_frequency == 0:
-                    soft_update(target_critic, critic, args.tau)
+                    soft_update(critic_pairs, args.tau)
                 if step % args.actor_target_network_frequency == 0:
-                    soft_update(target_policy.actor, policy.actor, args.tau)
+                    soft_update(actor_pairs, args.tau)
             if step % 1000 == 0:
                 writer.add_scalar("charts/episodic_return", np.mean(env.return_queue), step)
                 writer.add_scalar("charts/episodic_length", np.mean(env.length_queue), step)

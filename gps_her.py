@@ -103,7 +103,7 @@ class Args(maze_env.Args):
 def make_mlp(*sizes: int) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1)]
+        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1, inplace=True)]
     return nn.Sequential(*layers[:-1])
 
 
@@ -160,7 +160,7 @@ class Policy(nn.Module):
         logits = self.decoder(self.actor(obs)) * self.args.logit_scale + self.no_empty
         if self.args.use_gumbel:
             logits = logits[:, None].expand(-1, samples, -1, -1).flatten(0, 1)
-            logits = logits - (-torch.rand_like(logits).clamp(min=1e-20).log()).log()
+            logits = logits - (-torch.rand_like(logits).log()).log()
         return logits
 
     def tokens(self, obs: Tensor, samples: int = 1) -> Tensor:
@@ -322,9 +322,9 @@ def play_episode(
 
 
 @torch.no_grad()
-def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
-    for old, new in zip(target.parameters(), online.parameters(), strict=True):
-        old.lerp_(new, tau)
+def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
+    for target, online in pairs:
+        target.lerp_(online, tau)
 
 
 def load_decoder(args: Args, num_actions: int) -> tuple[dict[str, Tensor], list[list[int]]]:
@@ -362,6 +362,8 @@ def train(args: Args) -> None:
     policy.decoder.load_state_dict(decoder)
     target_policy = copy.deepcopy(policy)
     critic, target_critic = policy.critic, target_policy.critic
+    actor_pairs = list(zip(target_policy.actor.parameters(), policy.actor.parameters()))
+    critic_pairs = list(zip(target_critic.parameters(), critic.parameters()))
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
     actor_weights = list(policy.actor.parameters())
     actor_optimizer = torch.optim.Adam(actor_weights, args.actor_learning_rate, **adam)
@@ -412,9 +414,9 @@ def train(args: Args) -> None:
                     if step % (args.train_frequency * args.policy_frequency) == 0:
                         losses |= update_actor(batch.obs)
                 if step % args.target_network_frequency == 0:
-                    soft_update(target_critic, critic, args.tau)
+                    soft_update(critic_pairs, args.tau)
                 if step % args.actor_target_network_frequency == 0:
-                    soft_update(target_policy.actor, policy.actor, args.tau)
+                    soft_update(actor_pairs, args.tau)
             if step % 1000 == 0:
                 writer.add_scalar("charts/episodic_return", np.mean(env.return_queue), step)
                 writer.add_scalar("charts/episodic_length", np.mean(env.length_queue), step)

@@ -62,7 +62,11 @@ def _play(
     cell, steps, returns = start.copy(), np.zeros(len(tasks), int), np.zeros(len(tasks))
     plans: list[list[str]] = [[] for _ in tasks]
 
-    while len(live := np.flatnonzero((cell != goal) & (steps < maze.step_limit))):
+    def playing(who: np.ndarray) -> np.ndarray:
+        return (cell[who] != goal[who]) & (steps[who] < maze.step_limit)
+
+    live = np.arange(len(tasks))
+    while len(live := live[playing(live)]):
         obs = torch.as_tensor(maze.observe(cell[live], goal[live], start[live]), device=device)
         moves = policy(obs).cpu().numpy().copy()
         if moves.ndim != 2 or moves.min() < 0 or moves.max() > eos or (moves[:, 0] == eos).any():
@@ -74,9 +78,7 @@ def _play(
 
         before, rows = steps[live], np.arange(len(live))
         for column in moves.T:
-            who = live[rows]
-            rows = rows[(column[rows] != eos) & (cell[who] != goal[who])]
-            rows = rows[steps[live[rows]] < maze.step_limit]
+            rows = rows[(column[rows] != eos) & playing(live[rows])]
             if not len(rows):
                 break
             who = live[rows]

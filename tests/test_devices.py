@@ -68,7 +68,7 @@ def test_updates_and_policy_stay_on_the_device(name, preset):
         else:
             loss, _ = script.td_loss(batch, policy, script.td_target(batch, policy, args))
         loss.backward()
-        script.soft_update(policy, policy, 0.1)
+        script.soft_update([(w, w.grad) for w in policy.parameters() if w.requires_grad], 0.1)
         moves = policy(batch.obs)
     assert moves.is_meta and moves.dtype == torch.long and moves.ndim == 2 and len(moves) == 8
     assert all(w.grad.is_meta for w in policy.parameters() if w.requires_grad)

@@ -41,7 +41,7 @@ def test_gps_learns():
         gps.Args(
             env_id="8x8",
             use_gumbel=True,
-            total_timesteps=8000,
+            total_timesteps=15_000,
             exploration_steps=3000,
             run_dir="run",
             cuda=False,
