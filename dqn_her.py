@@ -30,7 +30,7 @@ class Args(maze_env.Args):
     preset: tyro.conf.Suppress[Literal["fast"]] = "fast"
     observation: tyro.conf.Suppress[Literal["compact"]] = "compact"
 
-    layers: tuple[Count, ...] = (128, 128)
+    layers: tuple[Count, ...] = (256, 256, 128)
     """the hidden layers"""
     learning_rate: Positive = 2e-3
     """Adam's learning rate"""
@@ -48,13 +48,13 @@ class Args(maze_env.Args):
     """the share of a batch whose goal is any cell in the buffer"""
     buffer_size: Count = 1_000_000
     """transitions in the replay buffer"""
-    batch_size: Count = 128
+    batch_size: Count = 256
     """transitions per update"""
     learning_starts: Natural = 1000
     """moves before the first update"""
     train_frequency: Count = 16
     """moves per update"""
-    tau: Share = 0.02
+    tau: Share = 0.05
     """how far the target network moves at each of its updates"""
     target_network_frequency: Count = 16
     """moves per update of the target network"""
@@ -199,6 +199,7 @@ def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> N
 
 
 def train(args: Args) -> None:
+    """One whole run. It fills in what `args` leaves open, such as the run's length and folder."""
     if args.future_share + args.random_share > 1:
         raise maze_env.UserError("--future-share and --random-share add up to more than 1")
     env: Any = gymnasium.wrappers.RecordEpisodeStatistics(maze_env.make(args))
@@ -211,7 +212,8 @@ def train(args: Args) -> None:
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, [args.layers[0]])
+    widths = [args.layers[0]]
+    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, widths, buffers=0)
 
     policy = Policy(args, *spaces).to(device)
     target_policy = copy.deepcopy(policy)

@@ -89,7 +89,7 @@ class Args(maze_env.Args):
     exploration_steps: Count = 8000
     """moves from start-e to end-e"""
     cuda_graphs: bool = False
-    """replay the updates as CUDA graphs (needs tensordict)"""
+    """replay the updates as CUDA graphs (needs tensordict; no effect on a CPU)"""
 
     # Not flags: they are read from the decoder's file.
     sequence_length: tyro.conf.Suppress[int] = 10
@@ -394,9 +394,11 @@ def load_decoder(args: Args, num_actions: int) -> tuple[dict[str, Tensor], list[
 
 
 def train(args: Args) -> None:
+    """One whole run. It fills in what `args` leaves open, such as the run's length and folder."""
     env: Any = gymnasium.wrappers.RecordEpisodeStatistics(maze_env.make(args))
     spaces = env.observation_space, env.action_space
     random.seed(args.seed)
+    np.random.seed(args.seed)
     torch.manual_seed(args.seed)
     env.reset(seed=args.seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
@@ -412,6 +414,7 @@ def train(args: Args) -> None:
     target_policy, target_critic = copy.deepcopy(policy), copy.deepcopy(critic)
     actor_pairs = list(zip(target_policy.actor.parameters(), policy.actor.parameters()))
     critic_pairs = list(zip(target_critic.parameters(), critic.parameters()))
+
     graphs = args.cuda_graphs and device.type == "cuda"
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True, "capturable": graphs}
     actor_weights = list(policy.actor.parameters())

@@ -47,7 +47,7 @@ class Args(maze_env.Args):
     """a file from gps_pretrain_decoder.py (default: the shipped one)"""
     actor_layers: tuple[Count, ...] = (128, 128)
     """the actor's hidden layers"""
-    critic_layers: tuple[Count, ...] = (128, 128)
+    critic_layers: tuple[Count, ...] = (256, 256, 128)
     """the critic's hidden layers"""
     learning_rate: Positive = 2e-3
     """the critic's learning rate"""
@@ -73,7 +73,7 @@ class Args(maze_env.Args):
     """the share of a batch whose goal is any cell in the buffer"""
     buffer_size: Count = 1_000_000
     """transitions in the replay buffer"""
-    batch_size: Count = 128
+    batch_size: Count = 256
     """transitions per update"""
     learning_starts: Natural = 1000
     """moves before the first update"""
@@ -81,7 +81,7 @@ class Args(maze_env.Args):
     """moves per update of the critic"""
     policy_frequency: Count = 2
     """updates of the critic per update of the actor"""
-    tau: Share = 0.02
+    tau: Share = 0.05
     """how far a target network moves at each of its updates"""
     target_network_frequency: Count = 16
     """moves per update of the critic's target"""
@@ -342,6 +342,7 @@ def load_decoder(args: Args, num_actions: int) -> tuple[dict[str, Tensor], list[
 
 
 def train(args: Args) -> None:
+    """One whole run. It fills in what `args` leaves open, such as the run's length and folder."""
     if args.future_share + args.random_share > 1:
         raise maze_env.UserError("--future-share and --random-share add up to more than 1")
     env: Any = gymnasium.wrappers.RecordEpisodeStatistics(maze_env.make(args))
@@ -355,7 +356,7 @@ def train(args: Args) -> None:
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
     widths = [args.actor_layers[0], args.critic_layers[0]]
-    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, widths)
+    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, widths, buffers=0)
 
     decoder, pool = load_decoder(args, int(env.action_space.n))
     policy = Policy(args, *spaces).to(device)

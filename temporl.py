@@ -66,7 +66,7 @@ PRESETS = {
         preset="paper",
         observation="grid",
         layers=(512, 128, 32),
-        learning_rate=1e-4,
+        learning_rate=1e-3,
         weight_decay=0.0,
         clamp_targets=False,
         buffer_size=50_000,
@@ -242,9 +242,11 @@ def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> N
 
 
 def train(args: Args) -> None:
+    """One whole run. It fills in what `args` leaves open, such as the run's length and folder."""
     env: Any = gymnasium.wrappers.RecordEpisodeStatistics(maze_env.make(args))
     spaces = env.observation_space, env.action_space
     random.seed(args.seed)
+    np.random.seed(args.seed)
     torch.manual_seed(args.seed)
     env.reset(seed=args.seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic

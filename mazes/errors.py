@@ -26,7 +26,7 @@ def short_errors(args: object = None) -> Iterator[None]:
     started_with = getattr(args, "run_dir", None)
     try:
         yield
-    except (UserError, OSError) as error:
+    except (UserError, OSError, MemoryError, ModuleNotFoundError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         message = "\nInterrupted."

@@ -27,7 +27,9 @@ def check_sizes(
     widths: list[int],
     buffers: int = 1,
 ) -> None:
-    """`widths` has the first linear layer of each network that is trained."""
+    """`widths` has the first linear layer of each network that is trained, and `buffers` counts
+    the replay buffers that hold observations.
+    """
     if batch_size > buffer_size:
         raise UserError(f"--batch-size {batch_size} is larger than --buffer-size {buffer_size}")
     example = space.sample()
