@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from statistics import median
@@ -213,10 +214,9 @@ def _repeat(args: Args, *calls: tuple[Callable, list], repeats: int = 0) -> list
     results: list[list[Any]] = [[] for _ in calls]
     for seed in range(1, (repeats or args.repeats) + 1):
         for result, (function, (*name, flags)) in zip(results, calls, strict=True):
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                result.append(
-                    pool.apply(function, [*name, [*flags.split(), *shared, f"--seed={seed}"]])
-                )
+            words = [*flags.split(), *shared, f"--seed={seed}"]
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                result.append(process.submit(function, *name, words).result())
     return results
 
 
