@@ -84,14 +84,19 @@ class MazeEnv(gymnasium.Env[np.ndarray, Any]):
         return None
 
 
+def run_length(env_id: str, preset: str) -> int:
+    """The default of --total-timesteps."""
+    short, long = (100_000, 300_000) if preset == "fast" else (1_000_000, 1_500_000)
+    return short if env_id in _QUICK_MAZES else long
+
+
 def make(args: Args) -> gymnasium.Env:
     """Check `args`, fill in its defaults that depend on the maze, and make the training env."""
     check_ranges(args)
     env = MazeEnv(args.env_id, **maze_settings(vars(args)))
     args.min_distance, args.max_distance = env.maze.min_distance, env.maze.max_distance
     args.step_limit = env.maze.step_limit
-    short, long = (100_000, 300_000) if args.preset == "fast" else (1_000_000, 1_500_000)
-    args.total_timesteps = args.total_timesteps or (short if args.env_id in _QUICK_MAZES else long)
+    args.total_timesteps = args.total_timesteps or run_length(args.env_id, args.preset)
     return env
 
 

@@ -66,9 +66,11 @@ class _Job:
 
     def finished(self) -> bool:
         try:
-            return self.steps in (None, maze_env.read_results(self.folder / "test.json")[0]["step"])
+            [result] = maze_env.read_results(self.folder / "test.json")
         except (OSError, UserError):
             return False
+        usual = maze_env.run_length(result["env_id"], result["preset"])
+        return result["step"] == (self.steps or usual)
 
     def tidy(self) -> None:
         if not self.keep_resume:
@@ -78,7 +80,7 @@ class _Job:
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "log.txt").open("a") as log:
             status = subprocess.run(self.command, stdout=log, stderr=log, check=False).returncode
-        if done := status == 0 and self.finished():
+        if done := status == 0 and (self.folder / "test.json").exists():
             self.tidy()
         return done
 
@@ -192,7 +194,7 @@ def _on_submitit(jobs: list[_Job], args: Args) -> Iterator[tuple[_Job, bool]]:
         time.sleep(1)
         for handle, job in [pair for pair in waiting if pair[0].done()]:
             waiting.remove((handle, job))
-            yield job, job.finished()
+            yield job, handle.exception() is None and handle.result()
 
 
 def main(args: Args) -> None:

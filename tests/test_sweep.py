@@ -64,6 +64,8 @@ def test_skips_extends_and_tidies(capsys):
         "1 finished, 0 to run" in capsys.readouterr().out
         and (folder / "log.txt").read_text() == log
     )
+    sweep.main(replace(SMALL, grid=(), dry_run=True))  # a short trial is not the full run
+    assert "0 finished, 1 to run" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("launcher", ["cores", "submitit-local"])
