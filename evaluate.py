@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
@@ -127,7 +127,7 @@ def replay(path: Path, args: Args, only_one: bool = True) -> Result:
 # The tables
 
 
-def _mean(values: Sequence[float | None], digits: int) -> str:
+def mean_and_interval(values: Sequence[float | None], digits: int) -> str:
     """The mean over the seeds, and half the width of its 95% interval (Student's t)."""
     known = [value for value in values if value is not None]
     if not known:
@@ -153,7 +153,8 @@ def asr_table(groups: list[Group]) -> Table:
     curves = [[_test_asr(run) for run in group.runs.values()] for group in groups]
     steps = sorted({step for seeds in curves for curve in seeds for step in curve})
     rows = [
-        _label(group) + [_mean([curve.get(step) for curve in seeds], 3) for step in steps]
+        _label(group)
+        + [mean_and_interval([curve.get(step) for curve in seeds], 3) for step in steps]
         for group, seeds in zip(groups, curves, strict=True)
     ]
     return Table(
@@ -168,7 +169,7 @@ def _first_step(runs: list[Result]) -> str:
     firsts = [next((e["step"] for e in curve if e["asr"] > 0.9), None) for curve in curves]
     if None in firsts:  # a mean of the seeds that got there would flatter
         return ", ".join(str(first or f">{runs[0]['step']}") for first in firsts)
-    return _mean(firsts, 0)
+    return mean_and_interval(firsts, 0)
 
 
 def score_table(groups: list[Group]) -> Table:
@@ -177,7 +178,10 @@ def score_table(groups: list[Group]) -> Table:
     for group in groups:
         runs = list(group.runs.values())
         digits = {"asr": 3, "per": 3, "sgf": 2}
-        scores = [_mean([run[name] for run in runs], places) for name, places in digits.items()]
+        scores = [
+            mean_and_interval([run[name] for run in runs], places)
+            for name, places in digits.items()
+        ]
         rows.append([*_label(group), str(runs[0]["step"]), *scores, _first_step(runs)])
     header = ["Maze", "Method", "Preset", "Seeds", "Steps", "ASR", "PER", "SGF"]
     return Table("Final scores", [*header, "First step with validation ASR > 0.9"], rows)
@@ -206,6 +210,13 @@ def _pairs(first: Group, second: Group) -> list[tuple[Result, Result]]:
     return [(run, second.runs[seed]) for seed, run in first.runs.items() if seed in second.runs]
 
 
+def paired_counts(first: Group, second: Group) -> Iterator[tuple[Result, Result, list[int]]]:
+    """Each pair of runs, with the tasks solved by both, only the first, only the second, none."""
+    for a, b in _pairs(first, second):
+        outcomes = list(map(str.__add__, a["successes"], b["successes"]))
+        yield a, b, [outcomes.count(outcome) for outcome in ("11", "10", "01", "00")]
+
+
 def mcnemar_table(groups: list[Group], reference: str) -> Table:
     name = reference.lower()
     chosen = [group for group in groups if group.method.lower() == name]
@@ -217,9 +228,7 @@ def mcnemar_table(groups: list[Group], reference: str) -> Table:
             if second.maze != first.maze or second in chosen[: place + 1]:
                 continue
             names = [f"{g.method}, {g.preset}" if presets else g.method for g in (first, second)]
-            for a, b in _pairs(first, second):
-                outcomes = list(map(str.__add__, a["successes"], b["successes"]))
-                counts = [outcomes.count(outcome) for outcome in ("11", "10", "01", "00")]
+            for a, b, counts in paired_counts(first, second):
                 chi2, *ps = mcnemar_test(counts[1], counts[2])
                 seeds = " / ".join(dict.fromkeys(str(run["seed"]) for run in (a, b)))
                 numbers = [*map(str, counts), f"{chi2:.4f}", *(f"{p:.3g}" for p in ps)]

@@ -159,6 +159,11 @@ def _jobs(args: Args) -> list[_Job]:
     return list(jobs.values())
 
 
+def folders(args: Args) -> list[Path]:
+    """Where the runs of a sweep lie."""
+    return [job.folder for job in _jobs(args)]
+
+
 def _on_cores(jobs: list[_Job], args: Args) -> Iterator[tuple[_Job, bool]]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     pool = ThreadPoolExecutor(args.workers or max(1, (cores or 1) // args.num_threads))

@@ -18,10 +18,10 @@ from .results import (
     group_results,
     read_results,
 )
-from .scoring import play, score
+from .scoring import Episode, play, score
 from .tables import Style, Table
 from .tasks import SPLITS, Task, cell_index
-from .video import picture
+from .video import frames, picture
 
 __all__ = [
     # For the scripts
@@ -32,5 +32,5 @@ __all__ = [
     "cell_index", "maze_settings", "picture", "play", "score",
     # For evaluate.py and experiments/
     "Group", "Result", "Style", "Table", "add_outcomes", "export_results", "find_results",
-    "group_results", "read_results", "note", "shell_line",
+    "group_results", "read_results", "note", "shell_line", "Episode", "frames",
 ]  # fmt: skip

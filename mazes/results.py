@@ -50,18 +50,23 @@ def read_results(path: Path) -> list[Result]:
             add_outcomes(result)["source"] = str(path)
         if not results:
             raise TypeError
-    except (json.JSONDecodeError, KeyError, TypeError) as error:
+    except (json.JSONDecodeError, LookupError, TypeError) as error:
         raise UserError(f"{path} is damaged, or is not the result of a run") from error
     return results
 
 
 def add_outcomes(result: Result) -> Result:
-    """Add `successes`, a digit for each task in sorted order, and `task_hash`, which names them."""
+    """Add what an export keeps of the episodes.
+
+    `successes` has a digit for each task in sorted order, `task_hash` names those tasks, and
+    `example` is the first episode.
+    """
     if "episodes" in result or "successes" not in result:
         episodes = sorted((*e["start"], *e["goal"], e["success"]) for e in result["episodes"])
         tasks = json.dumps([episode[:-1] for episode in episodes])
         result["task_hash"] = files.digest(tasks.encode())
         result["successes"] = "".join(str(int(episode[-1])) for episode in episodes)
+        result["example"] = result["episodes"][0]
     return result
 
 

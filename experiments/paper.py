@@ -1,0 +1,129 @@
+"""The GPS paper's experiments as named sweeps: train what is missing, then print the tables.
+
+They share one folder, so a run that several of them need is made once.
+"""
+
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import torch
+import tyro
+
+import maze_env
+from maze_env import Result, UserError
+
+from . import sweep
+from ._pool import outside_pool
+from .tables import tables
+
+if TYPE_CHECKING or __package__ == "experiments":
+    import evaluate
+else:  # installed from the wheel
+    from .. import evaluate
+
+
+class _Experiment(NamedTuple):
+    scripts: dict[str, str]  # by label
+    env_ids: tuple[str, ...] = ("16x16_corridors", "24x24")
+    controls: bool = False
+
+
+_GPS = "gps --use-gumbel"
+_EXPERIMENTS = {
+    "main": _Experiment(  # Tables 2 and 3, Appendix J
+        {"GPS": _GPS, "GPS-D": "gps", "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"},
+        env_ids=("all",),
+        controls=True,
+    ),
+    "hindsight": _Experiment(  # not the paper's protocol
+        {"GPS-HER": "gps_her --use-gumbel", "DQN-HER": "dqn_her"}, env_ids=("all",), controls=True
+    ),
+    "replay": _Experiment(  # Figure 3
+        {
+            "Both": _GPS,
+            "Suffixes": f"{_GPS} --no-store-prefixes",
+            "Prefixes": f"{_GPS} --no-store-suffixes",
+            "Neither": f"{_GPS} --no-store-prefixes --no-store-suffixes",
+        }
+    ),
+    "actor-size": _Experiment(  # Figure 4
+        {
+            "512-32": f"{_GPS} --actor-layers 512 32",
+            "512-128-32": f"{_GPS} --actor-layers 512 128 32",
+        }
+    ),
+    "reward": _Experiment(  # Appendix H
+        {"Max-level": _GPS, "Map-size": f"{_GPS} --reward map-size"}
+    ),
+    "train-size": _Experiment(  # Appendix I
+        {
+            "GPS, 100 tasks": _GPS,
+            "GPS, 2000 tasks": f"{_GPS} --train-size 2000",
+            "DQN, 100 tasks": "dqn",
+            "DQN, 2000 tasks": "dqn --train-size 2000",
+        },
+        env_ids=("24x24_obstacles_15", "24x24_obstacles_25"),  # walls, and 2000 tasks to draw
+    ),
+}
+
+
+@dataclass(kw_only=True)
+class Args(sweep.Args):
+    """Run one of the paper's experiments, or what is left of it, and print its tables."""
+
+    name: tyro.conf.Positional[
+        Literal["main", "hindsight", "replay", "actor-size", "reward", "train-size"]
+    ]
+    """the experiment"""
+    preset: Literal["fast", "paper"] = "fast"
+    """the scripts' preset; `paper` needs GPUs"""
+    export: Path | None = None
+    """also save the results, in short, as NAME.runs.jsonl"""
+    scripts: tyro.conf.Suppress[tuple[str, ...]] = ()
+    env_ids: tuple[str, ...] = ()
+    """mazes or map files; `all` is the paper's nine (default: the experiment's)"""
+    out: Path = Path("runs/paper")
+    """the folder for the runs"""
+
+
+def _results(label: str, folder: Path, controls: bool) -> list[Result]:
+    """A run's result; and its replay without noise if it samples, or with noise if it does not."""
+    results: list[Result] = [maze_env.read_results(folder / "test.json")[0] | {"label": label}]
+    if controls:
+        sampled = results[0]["args"].get("use_gumbel", False)
+        control = evaluate.Args((), greedy=sampled, eval_epsilon=0 if sampled else 0.1)
+        name = f"{label}, greedy" if sampled else f"{label}, ε 0.1"
+        results.append(evaluate.replay(folder / "best.pt", control) | {"label": name})
+    return [result | {"outside_pool": outside_pool(result)} for result in results]
+
+
+def main(args: Args) -> None:
+    if args.name == "hindsight" and args.preset == "paper":
+        raise UserError("the hindsight scripts have no preset `paper`")
+    experiment = _EXPERIMENTS[args.name]
+    preset = " --preset paper" if args.preset == "paper" else ""
+    scripts = {label: script + preset for label, script in experiment.scripts.items()}
+    args = replace(args, scripts=(*scripts.values(),), env_ids=args.env_ids or experiment.env_ids)
+    sweep.main(args)
+    if args.dry_run:
+        return
+
+    torch.set_num_threads(1)
+    results = [
+        result
+        for label, script in scripts.items()
+        for folder in sweep.folders(replace(args, scripts=(script,)))
+        for result in _results(label, folder, experiment.controls)
+    ]
+    for table in tables(results):
+        print(table.render())
+    if args.export:
+        print(f"Saved {maze_env.export_results(results, args.export)}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # for ±, on Windows
+    with maze_env.short_errors():
+        main(tyro.cli(Args))

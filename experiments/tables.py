@@ -1,0 +1,107 @@
+"""The tables of the README and the results page: a row per maze, a column per method."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING
+
+import tyro
+
+import maze_env
+from maze_env import Result, Table
+
+from ._comparison import compare, read, validation_curve
+from ._pool import outside_pool, random_floor
+from ._published import PUBLISHED
+
+if TYPE_CHECKING or __package__ == "experiments":
+    import evaluate
+else:  # installed from the wheel
+    from .. import evaluate
+
+_DIGITS = {"asr": 3, "per": 3, "sgf": 2}
+
+
+@dataclass
+class Args:
+    """Print the scores of runs side by side, with the paper's in brackets."""
+
+    paths: tyro.conf.Positional[tuple[Path, ...]] = (Path("results/main.runs.jsonl"),)
+    """exports, run folders, or folders above them"""
+    format: maze_env.Style = "markdown"
+    """how the tables are printed"""
+
+
+def tables(results: list[Result]) -> list[Table]:
+    found = compare(results)
+
+    def table(title: str, methods: list[str], cell: Callable[[str, str], str]) -> Table:
+        rows = [
+            [maze, *(cell(maze, each) if found.runs(maze, each) else "–" for each in methods)]
+            for maze in found.mazes
+        ]
+        return Table(title, ["Maze", *methods], rows)
+
+    def mean(name: str, maze: str, method: str) -> str:
+        known = [run[name] for run in found.runs(maze, method) if run[name] is not None]
+        return f"{fmean(known):.{_DIGITS[name]}f}" if known else "–"
+
+    def published(name: str, maze: str, method: str) -> str:
+        value = PUBLISHED.get((name, method, maze))
+        return f" ({value:.2f})" if value else ""
+
+    def headline(maze: str, method: str) -> str:
+        return mean("asr", maze, method) + published("asr", maze, method)
+
+    def score(name: str, maze: str, method: str) -> str:
+        values = [run[name] for run in found.runs(maze, method)]
+        return evaluate.mean_and_interval(values, _DIGITS[name]) + published(name, maze, method)
+
+    def all_scores(maze: str, method: str) -> str:
+        return " / ".join(mean(name, maze, method) for name in _DIGITS)
+
+    def speed(maze: str, method: str) -> str:
+        curves = [validation_curve(run) for run in found.runs(maze, method)]
+        return evaluate.mean_and_interval([fmean(c.values()) if c else None for c in curves], 3)
+
+    def novelty(maze: str, method: str) -> str:
+        return evaluate.mean_and_interval(list(map(outside_pool, found.runs(maze, method))), 2)
+
+    def wins(maze: str, method: str) -> str:
+        first, second = found.groups.get((maze, reference)), found.groups[maze, method]
+        counts = [counts for *_, counts in evaluate.paired_counts(first, second)] if first else []
+        leads = [b > c for _, b, c, _ in counts if evaluate.mcnemar_test(b, c)[2] < 0.05]
+        return f"{sum(leads)} : {len(leads) - sum(leads)}" if counts else "–"
+
+    reference, *others = everything = found.methods + found.controls
+    decoded = {m for (maze, m) in found.groups if "decoder_path" in found.runs(maze, m)[0]["args"]}
+    overview = table("Test ASR", found.methods, headline)
+    overview.header.append("Random")
+    for maze, row in zip(found.mazes, overview.rows):
+        row.append(f"{random_floor(maze):.2f}" if maze in maze_env.MAZES else "–")
+    made = [
+        overview,
+        *(
+            table(f"Test {name.upper()}, with 95% intervals", found.methods, partial(score, name))
+            for name in _DIGITS
+        ),
+        table("Mean validation ASR over the run", found.methods, speed),
+        table("Controls: test ASR / PER / SGF", found.controls, all_scores),
+        table(f"Seeds that {reference} wins : loses (McNemar, exact p < 0.05)", others, wins),
+        table("Sequences outside the pool", [m for m in everything if m in decoded], novelty),
+    ]
+    return [each for each in made if len(each.header) > 1]
+
+
+def main(args: Args) -> None:
+    for table in tables(read(args.paths)):
+        print(table.render(args.format))
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # for ±, on Windows
+    with maze_env.short_errors():
+        main(tyro.cli(Args))
