@@ -32,14 +32,18 @@ class Args(maze_env.Args):
 
     preset: tyro.conf.Suppress[Literal["fast"]] = "fast"
     observation: tyro.conf.Suppress[Literal["compact"]] = "compact"
+    val_size: Count = 500
+    """validation tasks; 100 cannot tell policies apart that solve nearly all"""
+    val_frequency: Count = 10_000
+    """moves between two validations"""
 
     use_gumbel: bool = False
     """sample sequences by Gumbel-softmax (GPS) instead of taking the argmax (GPS-D)"""
     temperature: Positive = 1.0
     """of the softmax through which the actor's gradient flows"""
-    logit_scale: Positive = 1.5
+    logit_scale: Positive = 1.25
     """multiplies the decoder's logits: the larger, the less a sample strays from the argmax"""
-    num_samples: Count = 4
+    num_samples: Count = 8
     """sampled sequences per decision, of which the critic picks one"""
     decision_cost: NonNegative = 0.03
     """subtracted from the reward of each replayed sequence, so that long ones pay"""
@@ -67,10 +71,12 @@ class Args(maze_env.Args):
     """replay each prefix of a sequence"""
     store_suffixes: bool = True
     """replay each suffix of a sequence"""
-    future_share: Share = 0.3
+    future_share: Share = 0.2
     """the share of a batch whose goal is a cell that the episode visited later"""
-    random_share: Share = 0.5
-    """the share of a batch whose goal is any cell in the buffer"""
+    random_share: Share = 0.7
+    """the share of a batch whose goal is a cell that any episode visited"""
+    nearness: NonNegative = 2.0
+    """how strongly those cells are drawn from near the agent; at 0 all are alike"""
     buffer_size: Count = 1_000_000
     """transitions in the replay buffer"""
     batch_size: Count = 256
@@ -212,6 +218,7 @@ class ReplayBuffer:
         shapes = [(length + 1,), (length,), (), ()]  # path, action, real goal, future cell
         self.columns = [np.zeros((size, *shape), np.int32) for shape in shapes]
         self.size, self.added = size, 0
+        self.visited = np.zeros(0, np.int32)  # every cell that a move has led to, once
 
     def add(self, transitions: list[tuple]) -> None:
         transitions = transitions[-self.size :]
@@ -219,6 +226,7 @@ class ReplayBuffer:
         for column, values in zip(self.columns, zip(*transitions), strict=True):
             column[rows % self.size] = values
         self.added += len(transitions)
+        self.visited = np.union1d(self.visited, self.columns[0][rows % self.size, -1])
 
     def sample(self, batch_size: int) -> list[np.ndarray]:
         rows = np.random.randint(min(self.added, self.size), size=batch_size)
@@ -226,10 +234,10 @@ class ReplayBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         columns = [torch.tensor(x[: self.added]) for x in self.columns]
-        return {"added": self.added, "columns": columns}
+        return {"added": self.added, "columns": columns, "visited": torch.tensor(self.visited)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.added = state["added"]
+        self.added, self.visited = state["added"], state["visited"].numpy()
         for column, saved in zip(self.columns, state["columns"], strict=True):
             column[: len(saved)] = saved.numpy()
 
@@ -254,12 +262,24 @@ def relabel(
     )
 
 
+def nearby_cells(cell: np.ndarray, visited: np.ndarray, width: int, args: Args) -> np.ndarray:
+    """For each cell [B], another visited one, with weight (1 + its offset)^-nearness.
+
+    Most failures are loops across a wall from the goal, and a uniform draw seldom shows that case.
+    """
+    other, cell = np.random.choice(visited, (len(cell), 32)), cell[:, None]
+    offset = abs(other // width - cell // width) + abs(other % width - cell % width)
+    wait = np.random.exponential(size=other.shape) * (1.0 + offset) ** args.nearness
+    first = np.where(offset > 0, wait, np.inf).argmin(1)  # the winner of a race is a weighted draw
+    return other[np.arange(len(other)), first]
+
+
 def hindsight_batch(
     buffer: ReplayBuffer, maze: maze_env.Maze, args: Args, device: torch.device
 ) -> Batch:
     """Sample transitions, and give a share of them another goal."""
     path, action, real_goal, future_cell = buffer.sample(args.batch_size)
-    any_cell = buffer.sample(args.batch_size)[0][:, -1]
+    any_cell = nearby_cells(path[:, 0], buffer.visited, maze.walls.shape[1], args)
     draw = np.random.random(args.batch_size)
     goal = np.where(draw < args.future_share, future_cell, real_goal)
     goal = np.where(draw >= 1 - args.random_share, any_cell, goal)

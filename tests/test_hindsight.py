@@ -76,6 +76,16 @@ def test_shares_of_the_goals(script, monkeypatch):
         train(script.__name__, "--future-share", 0.6, "--random-share", 0.6)
 
 
+@pytest.mark.parametrize("script", [gps_her, dqn_her])
+@pytest.mark.parametrize("nearness, weights", [(0, [1, 1, 1]), (2, [1 / 4, 1 / 9, 1 / 16])])
+def test_goals_are_drawn_from_near_the_agent(script, nearness, weights):
+    np.random.seed(0)
+    visited = np.array([9, 10, 16, 33])  # on a map 8 wide, 0, 1, 2 and 3 away from cell 9
+    goals = script.nearby_cells(np.full(5000, 9), visited, 8, script.Args(nearness=nearness))
+    shares = (goals[:, None] == visited).mean(0)
+    assert shares == pytest.approx([0, *np.divide(weights, sum(weights))], abs=0.025)
+
+
 def test_the_critic_picks_among_the_samples():
     torch.manual_seed(0)
     env = MazeEnv("8x8")
