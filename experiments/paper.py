@@ -64,7 +64,7 @@ _EXPERIMENTS = {
             "DQN, 100 tasks": "dqn",
             "DQN, 2000 tasks": "dqn --train-size 2000",
         },
-        env_ids=("24x24_obstacles_15", "24x24_obstacles_25"),  # walls, and 2000 tasks to draw
+        env_ids=("24x24", "24x24_obstacles_25"),  # corridors has fewer than 2000 training tasks
     ),
 }
 

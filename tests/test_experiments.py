@@ -1,0 +1,127 @@
+import json
+import shlex
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, train
+from PIL import Image
+
+import maze_env
+from experiments import paper, plot, tables
+from experiments._pool import outside_pool, random_floor
+from maze_env import UserError
+
+
+def planned(capsys, name, **changes):
+    """The arguments of each run of an experiment, as its script reads them."""
+    paper.main(paper.Args(name=name, dry_run=True, **changes))
+    commands = map(shlex.split, capsys.readouterr().out.splitlines()[1:])
+    return [import_module(Path(path).stem).parse_args(flags) for _, path, *flags in commands]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "values"),
+    [
+        ("replay", "store_prefixes store_suffixes", [(0, 0), (0, 1), (1, 0), (1, 1)]),
+        ("actor-size", "actor_layers", [((512, 32),), ((512, 128, 32),)]),
+        ("reward", "reward", [("map-size",), ("max-level",)]),
+        ("train-size", "train_size", [(100,), (100,), (2000,), (2000,)]),
+    ],
+)
+def test_each_experiment_varies_its_flags_on_two_mazes_and_three_seeds(capsys, name, flags, values):
+    runs = planned(capsys, name, preset="paper")
+    assert {(run.preset, run.observation) for run in runs} == {("paper", "grid")}
+    found = [tuple(getattr(run, flag) for flag in flags.split()) for run in runs]
+    assert sorted(found) == sorted(values * 6)
+
+
+def test_hindsight_has_no_paper_preset(capsys):
+    with pytest.raises(UserError, match="no preset"):
+        planned(capsys, "hindsight", preset="paper")
+
+
+def test_an_experiment_trains_replays_and_exports(capsys, monkeypatch):
+    two = paper._Experiment({"Mine": "gps --use-gumbel", "DQN": "dqn"}, ("8x8",), controls=True)
+    monkeypatch.setitem(paper._EXPERIMENTS, "main", two)
+    grid = ("total-timesteps=100", "test-size=20", "val-size=2")
+    args = paper.Args(name="main", seeds=(1,), grid=grid, export=Path("short"))
+    paper.main(args)
+    printed = capsys.readouterr().out
+    results = maze_env.read_results(Path("short.runs.jsonl"))
+    assert [run["label"] for run in results] == ["Mine", "Mine, greedy", "DQN", "DQN, ε 0.1"]
+    [own] = Path("runs/paper").glob("*dqn*/test.json")
+    assert results[2]["asr"] == json.loads(own.read_text())["asr"]
+
+    tables.main(tables.Args((Path("short.runs.jsonl"),)))
+    assert capsys.readouterr().out == printed.split("\n", 1)[1]
+    paper.main(replace(args, export=None))
+    assert "2 finished, 0 to run" in capsys.readouterr().out
+
+
+def result(algorithm, seed, solved, curve):
+    run = {"algorithm": algorithm, "preset": "fast", "env_id": "16x16", "seed": seed, "step": 10}
+    run |= {"args": {}, "asr": solved / 10, "per": 1.0, "sgf": 2.0, "task_hash": "same"}
+    history = [{"step": step, "split": "val", "asr": asr} for step, asr in enumerate(curve)]
+    return run | {"successes": "1" * solved + "0" * (10 - solved), "history": history}
+
+
+def test_tables_by_hand():
+    # Seed 1 differs on 8 tasks (exact p = 2 / 2^8), and seed 2 on 2 (p = 1 / 2).
+    runs = [result("GPS", 1, 9, [0, 1]), result("GPS", 2, 7, [0, 1])]
+    runs += [result("DQN", 1, 1, [0, 0.2]), result("DQN", 2, 9, [0, 0.2])]
+    rows = {table.title.split(" (")[0]: table.rows[0] for table in tables.tables(runs)}
+    assert rows["Test ASR"][:3] == ["16x16", "0.800 (1.00)", "0.500 (0.69)"]
+    assert rows["Test ASR, with 95% intervals"][1] == "0.800 ± 1.271 (1.00)"  # t(1) = 12.71
+    assert rows["Mean validation ASR over the run"][1:] == ["0.500 ± 0.000", "0.100 ± 0.000"]
+    assert rows["Seeds that GPS wins : loses"] == ["16x16", "1 : 0"]
+
+
+def test_the_band_is_students_interval():
+    _, mean, low, high = plot._band([result("GPS", 1, 0, [asr]) for asr in (0.4, 0.5, 0.6)])
+    half = 4.303 * 0.1 / 3**0.5
+    assert [*low, *mean, *high] == pytest.approx([0.5 - half, 0.5, 0.5 + half], abs=1e-3)
+
+
+def test_the_papers_novel_sequences_are_outside_the_pool():
+    novel = "1211 110 3101 0031 332 303 1123 201 003303 3312 2113"  # Section 5
+    episodes = [{"plans": [*novel.split(), "0", "1111111111", "0033", "21", "cut by the goal"]}]
+    assert outside_pool({"args": {"decoder_path": None}, "episodes": episodes}) == 11 / 15
+    assert outside_pool({"args": {}, "episodes": episodes}) is None
+
+
+def test_the_random_floor_agrees_with_a_plain_loop():
+    env = maze_env.MazeEnv("8x8", split="test")
+    pool = maze_env.load(maze_env.DECODER_PATH, "decoder")["pool"].numpy()
+    env.reset(seed=0)
+    solved = 0
+    for _ in range(1000):
+        env.reset()
+        moves = env.np_random.choice(pool, 75).ravel()
+        solved += any(env.step(move)[2] for move in moves[moves != 4][:75])
+    assert random_floor("8x8") == pytest.approx(solved / 1000, abs=0.06)
+
+
+def test_every_figure_is_drawn_from_the_results(tmp_path, monkeypatch):
+    pytest.importorskip("sklearn")
+    monkeypatch.chdir(ROOT)
+    plot.everything(tmp_path)
+    drawn = {path.name for path in tmp_path.iterdir()}
+    assert drawn == {path.name for path in (ROOT / "docs/figures").iterdir()}
+    assert all(len(Image.open(tmp_path / name).getcolors(10**6)) > 100 for name in drawn)
+
+
+def test_plots_of_a_run_and_their_refusals():
+    folder = train("dqn", "--exp-name", "$1 and $2")
+    plot.curves((folder,), Path("curves.svg"))
+    plot.episodes((folder,), "8x8", Path("episodes.png"))
+    assert "Validation ASR" in Path("curves.svg").read_text("utf-8")
+    for draw, message in [
+        (lambda: plot.curves((folder,), Path("curves.txt")), "suffix"),
+        (lambda: plot.episodes((folder,)), "can be 8x8"),
+        (lambda: plot.novelty((folder,)), "no sequences of GPS"),
+        (lambda: plot.tabular(folder / "test.json"), "not a curves.npz"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            draw()
