@@ -52,7 +52,7 @@ def _panels(out: Path, count: int, columns: int, size: tuple[float, float]) -> I
     if kind not in figure.canvas.get_supported_filetypes():
         raise UserError(f"--out must end in a picture's suffix, such as .png or .pdf, not {out}")
     with maze_env.replacing(out) as file:
-        figure.savefig(file, format=kind, dpi=100)
+        figure.savefig(file, format=kind, dpi=100, bbox_inches="tight")
     print(f"Wrote {out}")
 
 
