@@ -201,7 +201,7 @@ def novelty(
 def tabular(
     path: Positional[Path] = _RESULTS / "tabular_curves.npz", out: Path = _FIGURES / "tabular.png"
 ) -> None:
-    """Tabular Q-learning and TempoRL: the greedy episode's return, as a mean over the seeds.
+    """Tabular Q-learning and TempoRL: the greedy episode's return, over seeds and growing windows.
 
     Args:
         path: the curves.npz of a run of temporl_tabular.py
@@ -218,7 +218,9 @@ def tabular(
         for (title, by_skip), axes in zip(settings.items(), panels):
             for skip, returns in by_skip.items():
                 label = f"TempoRL, skips up to {skip}" if skip > 1 else "Q-learning"
-                axes.semilogx(np.arange(len(returns)) + 1, returns, label=label)
+                ends = np.unique(np.geomspace(1, len(returns), 50).round().astype(int))
+                means = [part.mean() for part in np.split(returns, ends[:-1])]
+                axes.semilogx(ends, means, label=label)
             axes.set(title=title, xlabel="Episodes", ylabel="Return", ylim=(-1.05, 1.05))
 
 
