@@ -268,7 +268,7 @@ def main(args: Args) -> None:
         mcnemar_table(groups, args.reference or "GPS"),
     ):
         if table.rows:
-            print(table.render(args.format))
+            print(table._replace(title=table.title + maze_env.caveat(results)).render(args.format))
     if args.export:
         print(f"Saved {maze_env.export_results(results, args.export)}", file=sys.stderr)
 

@@ -13,6 +13,7 @@ class Comparison(NamedTuple):
     methods: list[str]  # the trained ones
     controls: list[str]  # their replays
     groups: dict[tuple[str, str], Group]  # by maze and method
+    caveat: str
 
     def runs(self, maze: str, method: str) -> list[Result]:
         group = self.groups.get((maze, method))
@@ -44,6 +45,7 @@ def compare(results: list[Result]) -> Comparison:
         [label for label in replayed if not replayed[label]],
         [label for label in replayed if replayed[label]],
         {(group.maze, label): group for group, label in zip(groups, labels)},
+        maze_env.caveat(results),
     )
 
 

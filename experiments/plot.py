@@ -31,12 +31,16 @@ _ARROWS = "↑↓←→"
 
 
 @contextmanager
-def _panels(out: Path, count: int, columns: int, size: tuple[float, float]) -> Iterator[list[Any]]:
+def _panels(
+    out: Path, count: int, columns: int, size: tuple[float, float], caveat: str = ""
+) -> Iterator[list[Any]]:
     """`count` axes of `size` inches, saved with one legend for all of them."""
     columns = min(count, columns)
     rows = math.ceil(count / columns)
     figure = Figure((size[0] * columns, size[1] * rows + 0.4), layout="constrained")
     panels = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+    if caveat:
+        figure.suptitle(caveat)
     yield panels
     lines = {
         label: line for axes in panels for line, label in zip(*axes.get_legend_handles_labels())
@@ -77,7 +81,7 @@ def curves(paths: Positional[tuple[Path, ...]] = _MAIN, out: Path = _FIGURES / "
         out: the picture to write
     """
     found = compare(read(paths))
-    with _panels(out, len(found.mazes), 3, (3.7, 2.7)) as panels:
+    with _panels(out, len(found.mazes), 3, (3.7, 2.7), found.caveat) as panels:
         for maze, axes in zip(found.mazes, panels):
             for colour, method in enumerate(found.methods):
                 if runs := found.runs(maze, method):
@@ -120,7 +124,7 @@ def episodes(
     if not played:
         raise UserError(f"there is no run on {name}; --env-id can be {', '.join(found.mazes)}")
     maze = maze_env.Maze(env_id)
-    with _panels(out, len(played), 5, (2.2, 2.4)) as panels:
+    with _panels(out, len(played), 5, (2.2, 2.4), found.caveat) as panels:
         for (method, run), axes in zip(played.items(), panels):
             start, goal, distance, success, plans = map(
                 run["example"].get, ("start", "goal", "distance", "success", "plans")
@@ -190,11 +194,14 @@ def novelty(
             dots[method] = known
     if not dots:
         raise UserError("these results hold no sequences of GPS")
-    with _panels(out, 1, 1, (7.5, 1 + 0.3 * len(found.mazes))) as [axes]:
-        for method, known in dots.items():
-            axes.scatter(*zip(*known), alpha=0.7, label=_text(method))
+    with _panels(out, 1, 1, (7.5, 1 + 0.4 * len(found.mazes)), found.caveat) as [axes]:
+        for place, (method, known) in enumerate(dots.items(), 1):
+            share, row = np.array(known).T
+            axes.scatter(share, row + place / (len(dots) + 1) - 0.5, s=14, label=_text(method))
+        for border in range(1, len(found.mazes)):
+            axes.axhline(border - 0.5, color="0.9")
         axes.set_yticks(range(len(found.mazes)), map(_text, found.mazes))
-        axes.set(xlim=(0, 1), xlabel="Share of test sequences outside the pool")
+        axes.set(xlabel="Share of test sequences outside the pool")
         axes.invert_yaxis()
 
 

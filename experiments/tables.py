@@ -43,7 +43,7 @@ def tables(results: list[Result]) -> list[Table]:
             [maze, *(cell(maze, each) if found.runs(maze, each) else "–" for each in methods)]
             for maze in found.mazes
         ]
-        return Table(title, ["Maze", *methods], rows)
+        return Table(title + maze_env.caveat(results), ["Maze", *methods], rows)
 
     def mean(name: str, maze: str, method: str) -> str:
         known = [run[name] for run in found.runs(maze, method) if run[name] is not None]

@@ -13,6 +13,7 @@ from .results import (
     Group,
     Result,
     add_outcomes,
+    caveat,
     export_results,
     find_results,
     group_results,
@@ -32,5 +33,5 @@ __all__ = [
     "cell_index", "maze_settings", "picture", "play", "score",
     # For evaluate.py and experiments/
     "Group", "Result", "Style", "Table", "add_outcomes", "export_results", "find_results",
-    "group_results", "read_results", "note", "shell_line", "Episode", "frames",
+    "group_results", "read_results", "note", "shell_line", "Episode", "frames", "caveat",
 ]  # fmt: skip

@@ -88,6 +88,12 @@ def export_results(results: list[Result], path: Path) -> Path:
     return path
 
 
+def caveat(results: list[Result]) -> str:
+    """What the title of a table or a plot must add about these results, if anything."""
+    hindsight = any(result["algorithm"].endswith("-HER") for result in results)
+    return " (HER is not the paper's protocol)" if hindsight else ""
+
+
 class Group(NamedTuple):
     """The runs of one method with one set of settings on one maze, by seed."""
 

@@ -78,6 +78,12 @@ def test_tables_by_hand():
     assert rows["Seeds that GPS wins : loses"] == ["16x16", "1 : 0"]
 
 
+@pytest.mark.parametrize("algorithm", ["DQN", "DQN-HER"])
+def test_hindsight_figures_carry_their_caveat(algorithm):
+    titles = [table.title for table in tables.tables([result(algorithm, 1, 9, [0, 1])])]
+    assert {"not the paper's protocol" in title for title in titles} == {algorithm == "DQN-HER"}
+
+
 def test_the_band_is_students_interval():
     _, mean, low, high = plot._band([result("GPS", 1, 0, [asr]) for asr in (0.4, 0.5, 0.6)])
     half = 4.303 * 0.1 / 3**0.5

@@ -34,6 +34,8 @@ def test_wheel_works_outside_the_checkout(tmp_path):
     assert "protoseq/gps.py" in run("-m", "protoseq.experiments.sweep", "--dry-run").replace(
         "\\", "/"
     )
+    assert "24 runs" in run("-m", "protoseq.experiments.paper", "replay", "--dry-run")
+    assert "Wrote" in run("-m", "protoseq.experiments.plot", "curves", "runs/")
     program = "import gymnasium; env = gymnasium.make('maze_env:Maze-v0', split='test')"
     program += "; print(len(env.unwrapped.tasks))"
     assert run("-c", program).strip() == "545"
@@ -44,7 +46,9 @@ SHORTER = {
     "mazes.generate": [],
     "gps_pretrain_decoder.py": ["--steps", "10"],
     "temporl_tabular.py": ["--episodes", "3", "--num-seeds", "1"],
-    "experiments.sweep": ["--dry-run"],
+    "experiments.paper": ["--dry-run"],
+    "experiments.tables": [],
+    "experiments.plot": ["--help"],  # test_experiments.py draws them all
 }
 
 
