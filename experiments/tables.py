@@ -89,6 +89,7 @@ def tables(results: list[Result]) -> list[Table]:
             for name in _DIGITS
         ),
         table("Mean validation ASR over the run", found.methods, speed),
+        table("All scores: test ASR / PER / SGF", found.methods, all_scores),
         table("Controls: test ASR / PER / SGF", found.controls, all_scores),
         table(f"Seeds that {reference} wins : loses (McNemar, exact p < 0.05)", others, wins),
         table("Sequences outside the pool", [m for m in everything if m in decoded], novelty),
