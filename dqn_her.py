@@ -162,9 +162,10 @@ def relabel(
 
 
 def nearby_cells(cell: np.ndarray, visited: np.ndarray, width: int, args: Args) -> np.ndarray:
-    """For each cell [B], another visited one, with weight (1 + its offset)^-nearness.
+    """For each cell [B], one of 32 random visited cells, with weight (1 + offset)^-nearness.
 
-    Most failures are loops across a wall from the goal, and a uniform draw seldom shows that case.
+    The offset counts rows and columns, whatever the walls. Most failures are loops across a wall
+    from the goal, and a uniform draw seldom shows that case.
     """
     other, cell = np.random.choice(visited, (len(cell), 32)), cell[:, None]
     offset = abs(other // width - cell // width) + abs(other % width - cell % width)
@@ -178,10 +179,10 @@ def hindsight_batch(
 ) -> Batch:
     """Sample transitions, and give a share of them another goal."""
     path, action, real_goal, future_cell = buffer.sample(args.batch_size)
-    any_cell = nearby_cells(path[:, 0], buffer.visited, maze.walls.shape[1], args)
+    near_cell = nearby_cells(path[:, 0], buffer.visited, maze.walls.shape[1], args)
     draw = np.random.random(args.batch_size)
     goal = np.where(draw < args.future_share, future_cell, real_goal)
-    goal = np.where(draw >= 1 - args.random_share, any_cell, goal)
+    goal = np.where(draw >= 1 - args.random_share, near_cell, goal)
     goal = np.where(goal == path[:, 0], real_goal, goal)  # no episode starts on its goal
     fields = relabel(path, action, goal, maze, args)
     return Batch(*(torch.as_tensor(field, device=device) for field in fields))
@@ -206,7 +207,7 @@ def play_episode(
         cells.append(info["cell"])
         moves.append(action)
     transitions = [
-        (cells[i : i + 2], move, info["goal"], cells[random.randrange(i + 1, len(cells))])
+        (cells[i : i + 2], move, info["goal"], random.choice(cells[i + 1 :]))
         for i, move in enumerate(moves)
     ]
     return transitions, [1] * len(moves)

@@ -335,7 +335,7 @@ def subsequences(
         return [(states[0], [eos] * args.sequence_length, EMPTY_REWARD, discount, states[1])]
     transitions = []
     for i, j in spans(len(rewards), args):
-        reward = 0.0
+        reward = 0.0  # R(A) = r_0 + gamma r_1 + gamma^2 r_2 + ..., summed from the end
         for later in reversed(rewards[i:j]):
             reward = later + (args.gamma if args.discount_moves else 1) * reward
         moves, discount = sequence[i:j], args.gamma ** (j - i if args.discount_moves else 1)
@@ -423,6 +423,7 @@ def train(args: Args) -> None:
     buffer = ReplayBuffer(args.buffer_size, spaces[0], (args.sequence_length,), device)
 
     def update_critic(batch: Batch) -> dict[str, Tensor]:
+        """One step on the critic's loss, (Q(s, A) - y)^2."""
         q = critic(batch.obs, F.one_hot(batch.action, policy.eos + 1))
         loss = F.mse_loss(q, td_target(batch, target_policy, target_critic, args))
         critic_optimizer.zero_grad()

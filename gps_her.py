@@ -136,18 +136,6 @@ def mask_after_eos(one_hot: Tensor) -> Tensor:
     return torch.cat([one_hot[:, :, :-1] * alive_before, 1 - alive], dim=2)
 
 
-class Critic(nn.Module):
-    """Q(s, A): observations and one-hot sequences [B, L, T] to values [B] (Section 3.3)."""
-
-    def __init__(self, args: Args, observation_space: Any, action_space: Any) -> None:
-        super().__init__()
-        features = observation_space.shape[0] + args.sequence_length * (int(action_space.n) + 1)
-        self.mlp = make_mlp(features, *args.critic_layers, 1)
-
-    def forward(self, obs: Tensor, one_hot: Tensor) -> Tensor:
-        return self.mlp(torch.cat([obs, one_hot.flatten(1).float()], dim=1)).squeeze(1)
-
-
 class Policy(nn.Module):
     """The actor and the frozen decoder (Section 3.2) propose sequences, and the critic picks."""
 
@@ -188,6 +176,18 @@ class Policy(nn.Module):
         values = self.critic(obs.repeat_interleave(samples, 0), F.one_hot(tokens, self.eos + 1))
         best = values.view(-1, samples, 1).argmax(1, keepdim=True)
         return tokens.unflatten(0, (-1, samples)).take_along_dim(best, 1).squeeze(1)
+
+
+class Critic(nn.Module):
+    """Q(s, A): observations and one-hot sequences [B, L, T] to values [B] (Section 3.3)."""
+
+    def __init__(self, args: Args, observation_space: Any, action_space: Any) -> None:
+        super().__init__()
+        features = observation_space.shape[0] + args.sequence_length * (int(action_space.n) + 1)
+        self.mlp = make_mlp(features, *args.critic_layers, 1)
+
+    def forward(self, obs: Tensor, one_hot: Tensor) -> Tensor:
+        return self.mlp(torch.cat([obs, one_hot.flatten(1).float()], dim=1)).squeeze(1)
 
 
 class Batch(NamedTuple):
@@ -247,11 +247,13 @@ def relabel(
 ) -> tuple[np.ndarray, ...]:
     """A `Batch`'s fields, had the moves [B, L] along `path` [B, L + 1] been made towards `goal`."""
     eos, arrived = len(maze_env.MOVES), path[:, 1:] == goal[:, None]
-    made = (action != eos) & (arrived.cumsum(1) == arrived)  # up to the first arrival
+    earlier_arrivals = arrived.cumsum(1) - arrived
+    made = (action != eos) & (earlier_arrivals == 0)
     moves = made.sum(1)
     end = path[np.arange(len(path)), moves]
     rewards = made * maze.reward(path[:, :-1], path[:, 1:], goal[:, None])
-    reward = (rewards * args.gamma ** np.arange(action.shape[1])).sum(1) - args.decision_cost
+    reward = (rewards * args.gamma ** np.arange(action.shape[1])).sum(1)  # R(A)
+    reward -= args.decision_cost
     discount = args.gamma**moves * (end != goal)
     return (
         maze.observe(path[:, 0], goal),
@@ -263,9 +265,10 @@ def relabel(
 
 
 def nearby_cells(cell: np.ndarray, visited: np.ndarray, width: int, args: Args) -> np.ndarray:
-    """For each cell [B], another visited one, with weight (1 + its offset)^-nearness.
+    """For each cell [B], one of 32 random visited cells, with weight (1 + offset)^-nearness.
 
-    Most failures are loops across a wall from the goal, and a uniform draw seldom shows that case.
+    The offset counts rows and columns, whatever the walls. Most failures are loops across a wall
+    from the goal, and a uniform draw seldom shows that case.
     """
     other, cell = np.random.choice(visited, (len(cell), 32)), cell[:, None]
     offset = abs(other // width - cell // width) + abs(other % width - cell % width)
@@ -279,10 +282,10 @@ def hindsight_batch(
 ) -> Batch:
     """Sample transitions, and give a share of them another goal."""
     path, action, real_goal, future_cell = buffer.sample(args.batch_size)
-    any_cell = nearby_cells(path[:, 0], buffer.visited, maze.walls.shape[1], args)
+    near_cell = nearby_cells(path[:, 0], buffer.visited, maze.walls.shape[1], args)
     draw = np.random.random(args.batch_size)
     goal = np.where(draw < args.future_share, future_cell, real_goal)
-    goal = np.where(draw >= 1 - args.random_share, any_cell, goal)
+    goal = np.where(draw >= 1 - args.random_share, near_cell, goal)
     goal = np.where(goal == path[:, 0], real_goal, goal)  # no episode starts on its goal
     fields = relabel(path, action, goal, maze, args)
     return Batch(*(torch.as_tensor(field, device=device) for field in fields))
@@ -307,9 +310,11 @@ def subsequences(
     transitions, first = [], 0
     for length in lengths:
         for i, j in spans(length, args):
-            i, j, padding = first + i, first + j, args.sequence_length - (j - i)
+            i, j = first + i, first + j  # counted from the episode's start
+            padding = args.sequence_length - (j - i)
             path, action = cells[i : j + 1] + [cells[j]] * padding, moves[i:j] + [eos] * padding
-            transitions.append((path, action, goal, cells[random.randrange(i + 1, len(cells))]))
+            future_cell = random.choice(cells[i + 1 :])
+            transitions.append((path, action, goal, future_cell))
         first += length
     return transitions
 
@@ -392,6 +397,7 @@ def train(args: Args) -> None:
     buffer = ReplayBuffer(args.buffer_size, args.sequence_length)
 
     def update_critic(batch: Batch) -> dict[str, Tensor]:
+        """One step on the critic's loss, (Q(s, A) - y)^2."""
         q = critic(batch.obs, F.one_hot(batch.action, policy.eos + 1))
         loss = F.mse_loss(q, td_target(batch, target_policy, target_critic, args))
         critic_optimizer.zero_grad()
