@@ -216,7 +216,7 @@ class Policy(nn.Module):
         self.decoder = make_decoder(args.latent_size, args.sequence_length, self.eos + 1)
         self.decoder.requires_grad_(False)
         self.no_empty = nn.Buffer(torch.zeros(args.sequence_length, self.eos + 1))
-        self.no_empty[0, self.eos] = -1e9
+        self.no_empty[0, self.eos] = -1e9  # added to the logits, it rules out EOS as first token
 
     def logits(self, obs: Tensor) -> Tensor:
         """[B, L, T]. With Gumbel noise added, their argmax is a sample from their softmax."""

@@ -1,6 +1,7 @@
 """GPS with hindsight goals: gps.py's `fast` preset, with most of each batch aimed at other goals.
 
 Visited cells become goals, and some of them are test goals, so this is not the paper's protocol.
+Section numbers are those of the paper that gps.py cites; docs/baselines.md explains the additions.
 
 The actor turns an observation into an embedding, a frozen decoder turns that into a sequence of
 moves, and the critic values the whole sequence. B is the batch, L the longest sequence, and the T
@@ -147,7 +148,7 @@ class Policy(nn.Module):
         self.decoder = make_decoder(args.latent_size, args.sequence_length, self.eos + 1)
         self.decoder.requires_grad_(False)
         self.no_empty = nn.Buffer(torch.zeros(args.sequence_length, self.eos + 1))
-        self.no_empty[0, self.eos] = -1e9
+        self.no_empty[0, self.eos] = -1e9  # added to the logits, it rules out EOS as first token
 
     def logits(self, obs: Tensor, samples: int = 1) -> Tensor:
         """[B * samples, L, T]. With Gumbel noise, their argmax is a sample from their softmax."""
@@ -390,6 +391,7 @@ def train(args: Args) -> None:
     critic, target_critic = policy.critic, target_policy.critic
     actor_pairs = list(zip(target_policy.actor.parameters(), policy.actor.parameters()))
     critic_pairs = list(zip(target_critic.parameters(), critic.parameters()))
+
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
     actor_weights = list(policy.actor.parameters())
     actor_optimizer = torch.optim.Adam(actor_weights, args.actor_learning_rate, **adam)
