@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -19,15 +20,32 @@ def scratch_folder(tmp_path, monkeypatch):
     torch.set_num_threads(1)
 
 
-def tiny_args(name, *flags, **changes):
-    """The arguments of a run that takes a fraction of a second. Later flags win."""
+def tiny_flags(name, *flags):
+    """The flags of a run that takes a fraction of a second. Later flags win."""
     networks = ["--actor-layers", "--critic-layers"] if "gps" in name else ["--layers"]
     small = "--env-id 8x8 --total-timesteps 600 --learning-starts 100 --exploration-steps 300"
     small += " --val-frequency 200 --train-size 10 --val-size 5 --test-size 8 --buffer-size 500"
     small += " --batch-size 8 --train-frequency 16 --no-cuda --run-dir run"
     words = small.split() + [word for flag in networks for word in (flag, "16", "8")]
     words += ["--use-gumbel"] if "gps" in name else []
-    return replace(import_module(name).parse_args([*words, *map(str, flags)]), **changes)
+    return [*words, *map(str, flags)]
+
+
+def tiny_args(name, *flags, **changes):
+    return replace(import_module(name).parse_args(tiny_flags(name, *flags)), **changes)
+
+
+def copy_of(source, *edits, name="mine.py"):
+    """Copy a script here as a user would, replace each (old, new) in it, and import it."""
+    text = Path(ROOT, source).read_text("utf-8")
+    for old, new in edits:
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    Path(name).write_text(text, "utf-8")
+    module = sys.modules["a_copy"] = ModuleType("a_copy")
+    module.__file__ = str(Path(name).resolve())
+    exec(compile(text, module.__file__, "exec"), vars(module))
+    return module
 
 
 def train(name, *flags, **changes):
