@@ -7,7 +7,7 @@ import copy
 import itertools
 import random
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -19,15 +19,19 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 import maze_env
-from maze_env import Count, Natural, NonNegative, Positive, Share
+from maze_env import Count, Natural, NonNegative, Positive, Share, Size
 
 
 @dataclass
 class Args(maze_env.Args):
-    """Train DQN on a maze. The defaults shown are those of the chosen preset."""
+    """Train DQN. The defaults shown are those of the chosen preset."""
 
-    layers: tuple[Count, ...] = (128, 128)
+    preset: Literal["fast", "paper", "control"] = "fast"  # type: ignore[assignment]
+    """a set of defaults: `fast` or the `paper`'s on mazes, `control` anywhere else"""
+    layers: tuple[Size, ...] = (128, 128)
     """the hidden layers"""
+    layer_norm: bool = False
+    """normalise the hidden layers, which steadies learning whatever the scale of the inputs"""
     learning_rate: Positive = 2e-3
     """Adam's learning rate"""
     weight_decay: NonNegative = 3e-5
@@ -38,7 +42,7 @@ class Args(maze_env.Args):
     """keep TD targets at or below 1, the best return in a maze"""
     buffer_size: Count = 100_000
     """transitions in the replay buffer"""
-    batch_size: Count = 128
+    batch_size: Size = 128
     """transitions per update"""
     learning_starts: Natural = 1000
     """moves before the first update"""
@@ -52,48 +56,54 @@ class Args(maze_env.Args):
     """epsilon at the start"""
     end_e: Share = 0.1
     """epsilon at the end"""
-    exploration_steps: Count = 8000
+    exploration_steps: Count | None = 8000
     """moves from start-e to end-e"""
+    exploration_fraction: Share = 0.1
+    """the same as a share of the run, where exploration-steps is None"""
+    explore_sequences: bool = False
+    """explore with whole sequences from GPS's pool, and learn from their moves one by one"""
 
 
 PRESETS = {
     "fast": Args(),
     "paper": Args(
-        preset="paper",
-        observation="grid",
-        layers=(512, 128, 32),
-        learning_rate=1e-3,
-        weight_decay=0.0,
-        clamp_targets=False,
-        buffer_size=50_000,
-        batch_size=256,
-        train_frequency=2,
-        tau=0.005,
-        target_network_frequency=10,
-        exploration_steps=100_000,
+        preset="paper", observation="grid", layers=(512, 128, 32), clamp_targets=False,
+        learning_rate=1e-3, weight_decay=0.0, buffer_size=50_000, batch_size=256,
+        train_frequency=2, tau=0.005, target_network_frequency=10, exploration_steps=None,
     ),
-}
+    "control": Args(
+        preset="control", val_frequency=10_000, val_size=50, test_size=100, clamp_targets=False,
+        layer_norm=True, weight_decay=0.0, end_e=0.05, exploration_steps=10_000,
+    ),
+}  # fmt: skip
+
+
+def make_env(args: Args) -> gymnasium.Env:
+    """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
+    return maze_env.make(args)
 
 
 def make_trunk(space: Space) -> tuple[nn.Module, int]:
     """The CNN of B.1.1 for an image, nothing for a vector; and the number of its features."""
     example = torch.as_tensor(space.sample()).float()[None]
-    if example.ndim == 2:
-        return nn.Identity(), example.numel()
+    if example.ndim != 4:
+        return nn.Flatten(), example.numel()
+    stride = maze_env.conv_stride(space)  # 1, unless the image has many pixels
     cnn = nn.Sequential(
-        nn.Conv2d(example.shape[1], 16, 2), nn.ReLU(),
-        nn.Conv2d(16, 32, 2), nn.ReLU(),
-        nn.Conv2d(32, 64, 2), nn.ReLU(),
+        nn.Conv2d(example.shape[1], 16, 2, stride), nn.ReLU(),
+        nn.Conv2d(16, 32, 2, stride), nn.ReLU(),
+        nn.Conv2d(32, 64, 2, stride), nn.ReLU(),
         nn.Flatten(),
     )  # fmt: skip
     return cnn, cnn(example).numel()
 
 
-def make_mlp(*sizes: int) -> nn.Sequential:
+def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1, inplace=True)]
-    return nn.Sequential(*layers[:-1])
+    for inputs, outputs in itertools.pairwise(sizes[:-1]):
+        layers += [nn.Linear(inputs, outputs)] + ([nn.LayerNorm(outputs)] if norm else [])
+        layers += [nn.LeakyReLU(0.1, inplace=True)]
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
 class Policy(nn.Module):
@@ -103,7 +113,7 @@ class Policy(nn.Module):
         super().__init__()
         self.num_actions = int(action_space.n)
         self.trunk, features = make_trunk(observation_space)
-        self.mlp = make_mlp(features, *args.layers, self.num_actions)
+        self.mlp = make_mlp(features, *args.layers, self.num_actions, norm=args.layer_norm)
 
     def q_values(self, obs: Tensor) -> Tensor:
         return self.mlp(self.trunk(obs.float()))
@@ -117,7 +127,7 @@ class Batch(NamedTuple):
     obs: Tensor
     action: Tensor
     reward: Tensor
-    discount: Tensor  # the weight of the next value: 0 at the goal, but not at the time limit
+    discount: Tensor  # the weight of the next value: 0 at an episode's end, but not at a time limit
     next_obs: Tensor
 
 
@@ -165,22 +175,27 @@ class ReplayBuffer:
 
 @torch.inference_mode()
 def play_episode(
-    env: gymnasium.Env, policy: Policy, epsilon: float, args: Args, device: torch.device
-) -> tuple[list[tuple], list[int]]:
+    env: gymnasium.Env, policy: Policy, epsilon: float, args: Args, device: torch.device,
+    pool: list | None = None,
+) -> tuple[list[tuple], list[int]]:  # fmt: skip
     """Return the episode's transitions, and the number of moves of each decision."""
     transitions, lengths = [], []
     obs, _ = env.reset()
     terminated = truncated = False
     while not (terminated or truncated):
         if random.random() < epsilon:
-            action = random.randrange(policy.num_actions)
+            tokens = random.choice(pool) if pool else [random.randrange(policy.num_actions)]
+            moves = [token for token in tokens if token != policy.num_actions]
         else:
-            action = int(policy.q_values(torch.as_tensor(obs[None], device=device)).argmax())
+            moves = [int(policy.q_values(torch.as_tensor(obs[None], device=device)).argmax())]
 
-        next_obs, reward, terminated, truncated, _ = env.step(action)
-        transitions.append((obs, action, reward, 0.0 if terminated else args.gamma, next_obs))
-        lengths.append(1)
-        obs = next_obs
+        for move in moves:
+            next_obs, reward, terminated, truncated, _ = env.step(move)
+            transitions.append((obs, move, reward, 0.0 if terminated else args.gamma, next_obs))
+            lengths.append(1)
+            obs = next_obs
+            if terminated or truncated:
+                break
     return transitions, lengths
 
 
@@ -190,9 +205,10 @@ def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> N
         target.lerp_(online, tau)
 
 
-def train(args: Args) -> None:
-    """One whole run. It fills in what `args` leaves open, such as the run's length and folder."""
-    env: Any = gymnasium.wrappers.RecordEpisodeStatistics(maze_env.make(args))
+def train(args: Args) -> maze_env.Result:
+    """One whole run. It returns what it writes to test.json."""
+    args = maze_env.resolve(args, PRESETS)
+    env = maze_env.discrete(make_env(args))
     spaces = env.observation_space, env.action_space
     random.seed(args.seed)
     np.random.seed(args.seed)
@@ -202,7 +218,7 @@ def train(args: Args) -> None:
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, [args.layers[0]])
+    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, [args.layers])
 
     policy = Policy(args, *spaces).to(device)
     target_policy = copy.deepcopy(policy)
@@ -210,6 +226,7 @@ def train(args: Args) -> None:
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
     optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, **adam)
     buffer = ReplayBuffer(args.buffer_size, spaces[0], (), device)
+    pool = maze_env.load_pool(args, policy.num_actions) if args.explore_sequences else None
 
     def update(batch: Batch) -> dict[str, Tensor]:
         loss, q = td_loss(batch, policy, td_target(batch, target_policy, args))
@@ -218,17 +235,19 @@ def train(args: Args) -> None:
         optimizer.step()
         return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
-    run = maze_env.Run(args, env, "DQN", target_policy)
+    name = "DQN-seq" if args.explore_sequences else "DQN"
+    run = maze_env.Run(args, env, name, target_policy, make_env)
     step = run.resume(
         policy=policy, target_policy=target_policy, optimizer=optimizer, buffer=buffer
     )
     writer = SummaryWriter(run.dir, purge_step=step + 1)
     writer.add_text("args", str(args), step + 1)
     losses: dict[str, Tensor] = {}
+    assert args.exploration_steps  # `resolve` has counted them
 
     while step < run.total_timesteps:
         epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
-        transitions, lengths = play_episode(env, policy, epsilon, args, device)
+        transitions, lengths = play_episode(env, policy, epsilon, args, device, pool)
         buffer.add(transitions)
 
         for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
@@ -246,13 +265,13 @@ def train(args: Args) -> None:
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
-    run.finish(step, writer)
+    return run.finish(step, writer)
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
     """Flags win over the preset, so the preset is read first."""
-    first, _ = tyro.cli(Args, args=argv, add_help=False, return_unknown_args=True)
-    return tyro.cli(Args, args=argv, default=PRESETS[first.preset])
+    preset, argv = maze_env.read_preset(PRESETS, argv)
+    return tyro.cli(Args, args=argv, default=preset)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 import maze_env
-from maze_env import Count, Natural, NonNegative, Positive, Share
+from maze_env import Count, Natural, NonNegative, Positive, Share, Size
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Args(maze_env.Args):
     val_frequency: Count = 10_000
     """moves between two validations"""
 
-    layers: tuple[Count, ...] = (256, 256, 128)
+    layers: tuple[Size, ...] = (256, 256, 128)
     """the hidden layers"""
     learning_rate: Positive = 2e-3
     """Adam's learning rate"""
@@ -54,7 +54,7 @@ class Args(maze_env.Args):
     """how strongly those cells are drawn from near the agent; at 0 all are alike"""
     buffer_size: Count = 1_000_000
     """transitions in the replay buffer"""
-    batch_size: Count = 256
+    batch_size: Size = 256
     """transitions per update"""
     learning_starts: Natural = 1000
     """moves before the first update"""
@@ -70,6 +70,11 @@ class Args(maze_env.Args):
     """epsilon at the end"""
     exploration_steps: Count = 8000
     """moves from start-e to end-e"""
+
+
+def make_env(args: Args) -> gymnasium.Env:
+    """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
+    return maze_env.make(args)
 
 
 def make_mlp(*sizes: int) -> nn.Sequential:
@@ -99,7 +104,7 @@ class Batch(NamedTuple):
     obs: Tensor
     action: Tensor
     reward: Tensor
-    discount: Tensor  # the weight of the next value: 0 at the goal, but not at the time limit
+    discount: Tensor  # the weight of the next value: 0 at an episode's end, but not at a time limit
     next_obs: Tensor
 
 
@@ -219,12 +224,13 @@ def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> N
         target.lerp_(online, tau)
 
 
-def train(args: Args) -> None:
-    """One whole run. It fills in what `args` leaves open, such as the run's length and folder."""
+def train(args: Args) -> maze_env.Result:
+    """One whole run. It returns what it writes to test.json."""
+    args = maze_env.resolve(args)
     if args.future_share + args.random_share > 1:
         raise maze_env.UserError("--future-share and --random-share add up to more than 1")
-    env: Any = gymnasium.wrappers.RecordEpisodeStatistics(maze_env.make(args))
-    spaces, maze = (env.observation_space, env.action_space), env.unwrapped.maze
+    env = maze_env.discrete(make_env(args))
+    spaces, maze = (env.observation_space, env.action_space), maze_env.bare_maze(env, args)
     random.seed(args.seed)
     np.random.seed(args.seed)
     torch.manual_seed(args.seed)
@@ -233,7 +239,7 @@ def train(args: Args) -> None:
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    widths = [args.layers[0]]
+    widths = [args.layers]
     maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, widths, buffers=0)
 
     policy = Policy(args, *spaces).to(device)
@@ -250,7 +256,7 @@ def train(args: Args) -> None:
         optimizer.step()
         return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
-    run = maze_env.Run(args, env, "DQN-HER", target_policy)
+    run = maze_env.Run(args, env, "DQN-HER", target_policy, make_env)
     step = run.resume(
         policy=policy, target_policy=target_policy, optimizer=optimizer, buffer=buffer
     )
@@ -280,11 +286,12 @@ def train(args: Args) -> None:
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
-    run.finish(step, writer)
+    return run.finish(step, writer)
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    return tyro.cli(Args, args=argv)
+    preset, argv = maze_env.read_preset({"fast": Args()}, argv)
+    return tyro.cli(Args, args=argv, default=preset)
 
 
 if __name__ == "__main__":

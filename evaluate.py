@@ -1,23 +1,26 @@
-"""ASR, PER, SGF and McNemar's test, from the results of runs or by replaying their checkpoints."""
+"""Runs in; tables, videos and loaded agents out.
 
-import importlib.util
+python evaluate.py runs/                   # ASR, PER, SGF or returns, and the tests between methods
+python evaluate.py RUN --video out.gif
+agent = evaluate.load(RUN)
+"""
+
 import sys
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from functools import cache
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from types import ModuleType
 from typing import Any, Literal
 
-import gymnasium
 import torch
 import tyro
-from statsmodels.stats.contingency_tables import mcnemar
-from statsmodels.stats.weightstats import DescrStatsW
 
 import maze_env
 from maze_env import Group, Result, Share, Table, UserError
+from maze_env import _harness as harness
+from maze_env import _reports as reports
+
+_SHIPPED_AGENT = maze_env.DECODER_PATH.with_name("agent.pt")
 
 
 @dataclass
@@ -25,11 +28,11 @@ class Args:
     """Print the comparison tables of runs. The flags from --replay on play best.pt again."""
 
     paths: tyro.conf.Positional[tuple[Path, ...]]
-    """run folders, folders above them, test.json files, exports or checkpoints"""
+    """run folders, folders above them, test.json files, exports, checkpoints, or `shipped`"""
     format: maze_env.Style = "markdown"
     """how the tables are printed"""
     reference: str | None = None
-    """the method that McNemar's test sets against the others (default: GPS)"""
+    """the method that is tested against the others (default: GPS, else GPS+, else the first)"""
     export: Path | None = None
     """also save the results, in short, as NAME.runs.jsonl; this script reads such files too"""
     replay: bool = False
@@ -41,232 +44,179 @@ class Args:
     eval_epsilon: Share = 0.0
     """the probability that a decision is replaced by one random move"""
     env_id: str | None = None
-    """play on this maze or map file instead of the checkpoint's own"""
+    """play on this environment, maze or map file instead of the checkpoint's own"""
     tasks: str | None = None
     """take the tasks from this Moving AI .scen file"""
     script: Path | None = None
     """the script that defines the Policy, if it does not lie beside this file"""
     cuda: bool = True
     """play on CUDA if there is a device"""
+    video: Path | None = None
+    """film one run as this GIF, instead of printing tables"""
+    start: tuple[int, int] | None = None
+    """the row and column at which the video starts (default: the map's mark, or test tasks)"""
+    goal: tuple[int, int] | None = None
+    """the row and column of the video's goal"""
+    methods: tuple[str, ...] = ()
+    """the methods to show, in order; "GPS (tau=0.01)=Ours" renames one"""
+    columns: bool = False
+    """a table for each score, with the methods as columns and the best in bold"""
+    interval: reports.Interval = "t"
+    """around a mean over seeds: 95% by Student's t, the standard error, or 95% by bootstrap"""
+    merge_versions: bool = False
+    """average runs of a script even if it was edited between them"""
 
 
-# Replaying a checkpoint
+# Checkpoints
 
 
-@cache
-def _import(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"_script_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise UserError(f"there is no script {path}; say where it is with --script")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    if not hasattr(module, "Policy") or not hasattr(module, "Args"):
-        raise UserError(f"{path} does not define both Args and Policy")
-    return module
+def _checkpoint(path: str | Path) -> Path:
+    path = Path(path)
+    if path == Path("shipped") and not path.exists():
+        return _SHIPPED_AGENT
+    if path.name == "test.json" or path.is_dir():
+        path = (path if path.is_dir() else path.parent) / "best.pt"
+        if not path.exists():
+            raise UserError(f"{path.parent} is no run's folder, or that run has no best.pt yet")
+    return path
 
 
-def _script(checkpoint: dict[str, Any], chosen: Path | None, only_one: bool) -> Path:
-    """A checkpoint gives a bare name, never a path. Among several, --script stands for its own."""
+def _script(checkpoint: dict[str, Any], chosen: Any, only_one: bool) -> Any:
+    """A checkpoint gives a bare name, which counts only for an algorithm beside this file.
+
+    Among several checkpoints, --script stands for its own.
+    """
     ours = Path(__file__).parent / Path(checkpoint["script"]).name
-    if chosen and (only_one or chosen.name == ours.name or not ours.is_file()):
+    is_ours = ours.suffix == ".py" and ours.is_file() and b"\nclass Policy(" in ours.read_bytes()
+    if chosen and (only_one or chosen.name == ours.name or not is_ours):
         return chosen
+    if not is_ours:
+        raise UserError(f"there is no script {ours}; say where it is with --script")
     return ours
 
 
-def _maze(checkpoint: dict[str, Any], args: Args) -> maze_env.Maze:
-    settings = maze_env.maze_settings(checkpoint["args"])
-    if args.env_id or args.tasks:
-        settings |= dict.fromkeys(["min_distance", "max_distance", "step_limit"])
-        settings["tasks"] = args.tasks
-    else:
-        splits = checkpoint["splits"].items()
-        settings["tasks"] = {split: [maze_env.Task(*t) for t in tasks] for split, tasks in splits}
-    return maze_env.Maze(args.env_id or checkpoint["walls"].numpy(), **settings)
+def _agent(path: Path, args: Args, only_one: bool = True) -> tuple[Any, dict[str, Any]]:
+    checkpoint = maze_env.load(path, "checkpoint")
+    script = _script(checkpoint, args.script, only_one)
+    module = harness.agents.import_script(script)
+    if isinstance(script, Path) and path != _SHIPPED_AGENT:
+        harness.agents.note_changes(checkpoint, script, path)
+    settings = harness.agents.stored_args(checkpoint, module, args.env_id, args.tasks)
+    make_env = getattr(module, "make_env", maze_env.make)
+    device = "cuda" if args.cuda and torch.cuda.is_available() else "cpu"
+    return harness.agents.Agent(checkpoint, module, settings, make_env, device), checkpoint
+
+
+def load(
+    run_or_checkpoint: str | Path,
+    script: str | Path | ModuleType | None = None,
+    env_id: str | None = None,
+    cuda: bool = True,
+) -> harness.agents.Agent:
+    """The kept policy of a run, with `plan`, `predict` and `make_env`. The keywords are flags."""
+    chosen: Any = Path(script) if isinstance(script, str) else script
+    args = Args((), script=chosen, env_id=env_id, cuda=cuda)
+    return _agent(_checkpoint(run_or_checkpoint), args)[0]
 
 
 def replay(path: Path, args: Args, only_one: bool = True) -> Result:
-    checkpoint = maze_env.load(path, "checkpoint")
-    script, maze = _script(checkpoint, args.script, only_one), _maze(checkpoint, args)
-    module = _import(script)
-    if maze_env.digest(script.read_bytes()) != checkpoint["script_hash"]:
-        maze_env.note(f"{script.name} has changed since {path} was written")
-
-    known = {field.name for field in fields(module.Args)}
-    settings = {name: value for name, value in checkpoint["args"].items() if name in known}
-    greedy = args.greedy and settings.get("use_gumbel", False)
-    if greedy:
-        settings["use_gumbel"] = False
-    moves = gymnasium.spaces.Discrete(len(maze_env.MOVES))
-    policy = module.Policy(module.Args(**settings), maze.observe.space, moves)
-    try:
-        policy.load_state_dict(checkpoint["policy"])
-    except RuntimeError as error:
-        shape = maze.observe.space.shape
-        raise UserError(f"{path} does not fit {script.name}'s Policy for inputs {shape}") from error
-    policy.to("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    episodes = maze_env.play(maze, policy, maze.splits[args.split], args.eval_epsilon)
-
+    agent, checkpoint = _agent(path, args, only_one)
+    greedy = args.greedy and checkpoint["args"].get("use_gumbel", False)
+    moved = args.env_id not in (None, checkpoint["env_id"]) or (
+        args.env_id and "walls" in checkpoint
+    )
     changes = {
         "greedy": greedy,
         f"eval-epsilon {args.eval_epsilon:g}": args.eval_epsilon,
         f"{args.split} split": args.split != "test",
-        f"trained on {Path(checkpoint['env_id']).name}": args.env_id,
+        f"trained on {Path(checkpoint['env_id']).name}": moved,
         f"tasks of {Path(args.tasks or '').name}": args.tasks,
     }
-    finished = path.name == "best.pt" and path.with_name("test.json").exists()
-    step = checkpoint["args"]["total_timesteps"] if finished else checkpoint["step"]
-    result = {key: checkpoint[key] for key in ("format", "algorithm", "preset", "seed", "script")}
-    result |= {"env_id": args.env_id or checkpoint["env_id"], "args": checkpoint["args"]}
-    result |= {"step": step, "history": [], "source": str(path), **maze.hashes()}
-    result |= {**maze_env.score(episodes), "episodes": [episode.to_json() for episode in episodes]}
+    result = harness.agents.described(checkpoint, path)
+    result |= {"env_id": args.env_id or checkpoint["env_id"], "history": [], "source": str(path)}
+    result |= harness.agents.score_agent(agent, args.split, greedy, args.eval_epsilon)
     if any(changes.values()):
         result["replay"] = ", ".join(change for change, made in changes.items() if made)
+    if moved or args.tasks:
+        result["trained_on"] = checkpoint.get("maze_hash", checkpoint["env_id"])
     return maze_env.add_outcomes(result)
+
+
+def _film(args: Args, out: Path) -> None:
+    if len(args.paths) != 1 or out.suffix.lower() != ".gif":
+        raise UserError("--video takes the name of a .gif file, and films one run")
+    agent, _ = _agent(_checkpoint(args.paths[0]), args)
+    task = args.start, args.goal
+    harness.agents.film(agent, out, task, args.split, args.greedy, args.eval_epsilon)
+    print(f"Wrote {out}")
+
+
+def _each_result(args: Args) -> Iterator[Result]:
+    changed = args.greedy or args.eval_epsilon or args.env_id or args.tasks or args.split != "test"
+    given = [path if path.exists() else _checkpoint(path) for path in args.paths]
+    paths, found = list(maze_env.find_results(given)), False
+    for path in paths:
+        if path.suffix in (".json", ".jsonl") and not (args.replay or args.script or changed):
+            yield from maze_env.read_results(path)
+        elif path.suffix == ".jsonl":
+            maze_env.note(f"{path} has no checkpoints to replay, and is left out")
+            continue
+        else:
+            checkpoint = path.with_name("best.pt") if path.suffix == ".json" else path
+            yield replay(checkpoint, args, len(paths) == 1)
+        found = True
+    if not found:
+        raise UserError(f"found no finished run in {', '.join(map(str, args.paths)) or 'no path'}")
+
+
+def collect(args: Args) -> list[Result]:
+    return list(_each_result(args))
 
 
 # The tables
 
-
-def mean_and_interval(values: Sequence[float | None], digits: int) -> str:
-    """The mean over the seeds, and half the width of its 95% interval (Student's t)."""
-    known = [value for value in values if value is not None]
-    if not known:
-        return "–"
-    text = f"{fmean(known):.{digits}f}"
-    if len(known) > 1:
-        low, high = DescrStatsW(known).tconfint_mean()
-        text += f" ± {(high - low) / 2:.{digits}f}"
-    return text if len(known) == len(values) else f"{text} ({len(known)} of {len(values)} seeds)"
-
-
-def _label(group: Group) -> list[str]:
-    return [group.maze, group.method, group.preset, " ".join(map(str, group.runs))]
-
-
-def _test_asr(run: Result) -> dict[int, float]:
-    tests = {entry["step"]: entry["asr"] for entry in run["history"] if entry["split"] == "test"}
-    return tests | {run["step"]: run["asr"]}
+mean_and_interval = reports.statistics.mean_and_interval
+mcnemar_test, paired_counts = reports.statistics.mcnemar_test, reports.pairs.paired_counts
 
 
 def asr_table(groups: list[Group]) -> Table:
     """The paper's Table 2."""
-    curves = [[_test_asr(run) for run in group.runs.values()] for group in groups]
-    steps = sorted({step for seeds in curves for curve in seeds for step in curve})
-    rows = [
-        _label(group)
-        + [mean_and_interval([curve.get(step) for curve in seeds], 3) for step in steps]
-        for group, seeds in zip(groups, curves, strict=True)
-    ]
-    return Table(
-        "ASR by training step", ["Maze", "Method", "Preset", "Seeds", *map(str, steps)], rows
-    )
-
-
-def _first_step(runs: list[Result]) -> str:
-    curves = [[entry for entry in run["history"] if entry["split"] == "val"] for run in runs]
-    if not all(curves):
-        return "–"
-    firsts = [next((e["step"] for e in curve if e["asr"] > 0.9), None) for curve in curves]
-    if None in firsts:  # a mean of the seeds that got there would flatter
-        return ", ".join(str(first or f">{runs[0]['step']}") for first in firsts)
-    return mean_and_interval(firsts, 0)
+    return next(reports.scores.step_tables(groups))
 
 
 def score_table(groups: list[Group]) -> Table:
     """The paper's Table 3, with the final ASR."""
-    rows = []
-    for group in groups:
-        runs = list(group.runs.values())
-        digits = {"asr": 3, "per": 3, "sgf": 2}
-        scores = [
-            mean_and_interval([run[name] for run in runs], places)
-            for name, places in digits.items()
-        ]
-        rows.append([*_label(group), str(runs[0]["step"]), *scores, _first_step(runs)])
-    header = ["Maze", "Method", "Preset", "Seeds", "Steps", "ASR", "PER", "SGF"]
-    return Table("Final scores", [*header, "First step with validation ASR > 0.9"], rows)
-
-
-def mcnemar_test(b: int, c: int) -> tuple[float, float, float]:
-    """Chi-squared without continuity correction, its p, and the exact binomial p (Appendix J)."""
-    if b + c == 0:
-        return 0.0, 1.0, 1.0
-    counts = [[0, b], [c, 0]]
-    approximate = mcnemar(counts, exact=False, correction=False)
-    return approximate.statistic, approximate.pvalue, mcnemar(counts, exact=True).pvalue
-
-
-def _pairs(first: Group, second: Group) -> list[tuple[Result, Result]]:
-    """Seed against seed, since pooled episodes are not independent."""
-    a, b = list(first.runs.values()), list(second.runs.values())
-    both = f"{first.method} and {second.method} on {first.maze}"
-    if a[0]["task_hash"] != b[0]["task_hash"]:
-        maze_env.note(f"{both} played different tasks, and are not paired")
-        return []
-    if len(a) == len(b) == 1:
-        return [(a[0], b[0])]
-    if lone := sorted(first.runs.keys() ^ second.runs.keys()):
-        maze_env.note(f"{both} do not share seeds {lone}, which are not paired")
-    return [(run, second.runs[seed]) for seed, run in first.runs.items() if seed in second.runs]
-
-
-def paired_counts(first: Group, second: Group) -> Iterator[tuple[Result, Result, list[int]]]:
-    """Each pair of runs, with the tasks solved by both, only the first, only the second, none."""
-    for a, b in _pairs(first, second):
-        outcomes = list(map(str.__add__, a["successes"], b["successes"]))
-        yield a, b, [outcomes.count(outcome) for outcome in ("11", "10", "01", "00")]
+    return next(reports.scores.final_tables(groups))
 
 
 def mcnemar_table(groups: list[Group], reference: str) -> Table:
-    name = reference.lower()
-    chosen = [group for group in groups if group.method.lower() == name]
-    chosen = chosen or [group for group in groups if group.algorithm.lower() == name]
-    presets = len({group.preset for group in groups}) > 1
-    rows = []
-    for place, first in enumerate(chosen):
-        for second in groups:
-            if second.maze != first.maze or second in chosen[: place + 1]:
-                continue
-            names = [f"{g.method}, {g.preset}" if presets else g.method for g in (first, second)]
-            for a, b, counts in paired_counts(first, second):
-                chi2, *ps = mcnemar_test(counts[1], counts[2])
-                seeds = " / ".join(dict.fromkeys(str(run["seed"]) for run in (a, b)))
-                numbers = [*map(str, counts), f"{chi2:.4f}", *(f"{p:.3g}" for p in ps)]
-                rows.append([first.maze, *names, seeds, *numbers])
-    header = ["Maze", "A", "B", "Seed", "Both", "Only A", "Only B", "Neither", "χ²", "p", "Exact p"]
-    return Table(f"McNemar's test of {reference} against the others", header, rows)
+    """The paper's Appendix J."""
+    return reports.pairs.pair_tables(groups, reference)[0]
 
 
-def collect(args: Args) -> list[Result]:
-    changed = args.greedy or args.eval_epsilon or args.env_id or args.tasks or args.split != "test"
-    paths, results = list(maze_env.find_results(args.paths)), []
-    for path in paths:
-        if path.suffix not in (".json", ".jsonl"):
-            results.append(replay(path, args, len(paths) == 1))
-        elif not (args.replay or args.script or changed):
-            results += maze_env.read_results(path)
-        elif path.suffix == ".json":
-            results.append(replay(path.with_name("best.pt"), args, len(paths) == 1))
-        else:
-            maze_env.note(f"{path} has no checkpoints to replay, and is left out")
-    if not results:
-        raise UserError(f"found no finished run in {', '.join(map(str, args.paths)) or 'no path'}")
-    return results
+def _tables(groups: list[Group], args: Args) -> Iterator[Table]:
+    if args.reference and not reports.matching(groups, args.reference):
+        raise reports.unknown_method("--reference", args.reference, groups)
+    usual = [name for name in ("GPS", "GPS+") if reports.matching(groups, name)]
+    if args.columns:
+        yield from reports.scores.column_tables(groups, args.interval)
+    else:
+        yield from reports.scores.step_tables(groups, args.interval)
+        yield from reports.scores.final_tables(groups, args.interval)
+    yield from reports.pairs.pair_tables(groups, args.reference or [*usual, groups[0].method][0])
+    yield from reports.scores.overall_tables(groups)
 
 
 def main(args: Args) -> None:
     maze_env.check_ranges(args)
     torch.set_num_threads(1)
-    results = collect(args)
-    groups = maze_env.group_results(results)
-    names = {name for group in groups for name in (group.algorithm, group.method)}
-    if args.reference and args.reference.lower() not in map(str.lower, names):
-        raise UserError(f"--reference {args.reference} is none of {'; '.join(sorted(names))}")
-    for table in (
-        asr_table(groups),
-        score_table(groups),
-        mcnemar_table(groups, args.reference or "GPS"),
-    ):
+    if (args.start or args.goal) and not (args.start and args.goal and args.video):
+        raise UserError("--start and --goal go together, and with --video")
+    if args.video:
+        return _film(args, args.video)
+    results = [reports.without_episodes(result) for result in _each_result(args)]
+    groups = maze_env.group_results(results, args.merge_versions)
+    for table in _tables(reports.choose_methods(groups, args.methods), args):
         if table.rows:
             print(table._replace(title=table.title + maze_env.caveat(results)).render(args.format))
     if args.export:

@@ -10,8 +10,7 @@ import copy
 import itertools
 import random
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -23,15 +22,17 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 import maze_env
-from maze_env import Count, Natural, NonNegative, Positive, Share
+from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size, load_decoder
 
 FALLBACK_MOVE, EMPTY_REWARD = 1, -20.0  # an empty sequence moves down, at a high price (F.3)
 
 
 @dataclass
-class Args(maze_env.Args):
-    """Train GPS on a maze. The defaults shown are those of the chosen preset."""
+class Args(maze_env.DecoderArgs):
+    """Train GPS. Begin with --env-id and --use-gumbel; the other defaults are the preset's."""
 
+    preset: Literal["fast", "paper", "best", "control"] = "fast"  # type: ignore[assignment]
+    """a set of defaults: `fast`, the `paper`'s or our `best` on mazes, `control` anywhere else"""
     use_gumbel: bool = False
     """sample sequences by Gumbel-softmax (GPS) instead of taking the argmax (GPS-D)"""
     temperature: Positive = 1.0
@@ -40,14 +41,14 @@ class Args(maze_env.Args):
     """multiplies the decoder's logits: the larger, the less a sample strays from the argmax"""
     mask_empty: bool = True
     """forbid the empty sequence instead of punishing it"""
-    decoder_path: str | None = None
-    """a file from gps_pretrain_decoder.py (default: the shipped one)"""
-    actor_layers: tuple[Count, ...] = (128, 128)
+    actor_layers: tuple[Size, ...] = (128, 128)
     """the actor's hidden layers"""
-    critic_layers: tuple[Count, ...] = (128, 128)
+    critic_layers: tuple[Size, ...] = (128, 128)
     """the critic's hidden layers"""
-    position_size: Count = 128
+    position_size: Size = 128
     """of the positional encodings of agent and goal, under `grid`"""
+    layer_norm: bool = False
+    """normalise the hidden layers, which steadies learning whatever the scale of the inputs"""
     learning_rate: Positive = 2e-3
     """the critic's learning rate"""
     actor_learning_rate: Positive = 2e-3
@@ -68,7 +69,7 @@ class Args(maze_env.Args):
     """replay each suffix of a sequence"""
     buffer_size: Count = 100_000
     """transitions in the replay buffer"""
-    batch_size: Count = 128
+    batch_size: Size = 128
     """transitions per update"""
     learning_starts: Natural = 1000
     """moves before the first update"""
@@ -91,56 +92,64 @@ class Args(maze_env.Args):
     cuda_graphs: bool = False
     """replay the updates as CUDA graphs (needs tensordict; no effect on a CPU)"""
 
-    # Not flags: they are read from the decoder's file.
-    sequence_length: tyro.conf.Suppress[int] = 10
-    latent_size: tyro.conf.Suppress[int] = 16
-    decoder_hash: tyro.conf.Suppress[str] = ""
+    # Beyond the paper. A run that uses any of these is labelled GPS+.
+    num_samples: Length = 1
+    """sampled sequences per decision, of which the critic picks one"""
+    single_moves: bool = False
+    """let the critic pick from the single moves too, when acting and in the TD target"""
+    length_bonus: NonNegative = 0.0
+    """the policy prefers long sequences: each move adds this share of a sequence's value"""
+    decision_cost: NonNegative = 0.0
+    """subtracted from the reward of each replayed sequence, so that long ones pay"""
 
 
 PRESETS = {
     "fast": Args(),
     "paper": Args(
-        preset="paper",
-        observation="grid",
-        logit_scale=1.0,
-        mask_empty=False,
-        actor_layers=(512, 128, 32),
-        critic_layers=(512, 128, 32),
-        learning_rate=1e-4,
-        actor_learning_rate=1e-4,
-        weight_decay=1e-4,
-        discount_moves=False,
-        clamp_targets=False,
-        buffer_size=50_000,
-        batch_size=256,
-        train_frequency=1,
-        tau=0.005,
-        target_network_frequency=10,
-        actor_target_network_frequency=10,
-        exploration_steps=15_000,
+        preset="paper", observation="grid", logit_scale=1.0, mask_empty=False, discount_moves=False,
+        actor_layers=(512, 128, 32), critic_layers=(512, 128, 32), clamp_targets=False,
+        learning_rate=1e-4, actor_learning_rate=1e-4, weight_decay=1e-4, exploration_steps=15_000,
+        buffer_size=50_000, batch_size=256, train_frequency=1,
+        tau=0.005, target_network_frequency=10, actor_target_network_frequency=10,
     ),
-}
+    "best": Args(
+        preset="best", use_gumbel=True, num_samples=8, single_moves=True,
+        weight_decay=0.0, buffer_size=300_000, end_e=0.3,
+    ),
+    "control": Args(
+        preset="control", val_frequency=10_000, val_size=50, test_size=100, clamp_targets=False,
+        layer_norm=True, weight_decay=0.0, end_e=0.05, exploration_steps=10_000,
+        buffer_size=300_000, num_samples=8, single_moves=True, length_bonus=0.003,
+    ),
+}  # fmt: skip
+
+
+def make_env(args: Args) -> gymnasium.Env:
+    """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
+    return maze_env.make(args)
 
 
 def make_trunk(space: Space) -> tuple[nn.Module, int]:
     """The CNN of B.1.1 for an image, nothing for a vector; and the number of its features."""
     example = torch.as_tensor(space.sample()).float()[None]
-    if example.ndim == 2:
-        return nn.Identity(), example.numel()
+    if example.ndim != 4:
+        return nn.Flatten(), example.numel()
+    stride = maze_env.conv_stride(space)  # 1, unless the image has many pixels
     cnn = nn.Sequential(
-        nn.Conv2d(example.shape[1], 16, 2), nn.ReLU(),
-        nn.Conv2d(16, 32, 2), nn.ReLU(),
-        nn.Conv2d(32, 64, 2), nn.ReLU(),
+        nn.Conv2d(example.shape[1], 16, 2, stride), nn.ReLU(),
+        nn.Conv2d(16, 32, 2, stride), nn.ReLU(),
+        nn.Conv2d(32, 64, 2, stride), nn.ReLU(),
         nn.Flatten(),
     )  # fmt: skip
     return cnn, cnn(example).numel()
 
 
-def make_mlp(*sizes: int) -> nn.Sequential:
+def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1, inplace=True)]
-    return nn.Sequential(*layers[:-1])
+    for inputs, outputs in itertools.pairwise(sizes[:-1]):
+        layers += [nn.Linear(inputs, outputs)] + ([nn.LayerNorm(outputs)] if norm else [])
+        layers += [nn.LeakyReLU(0.1, inplace=True)]
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
 def kaiming_init(layer: nn.Module) -> None:
@@ -169,7 +178,7 @@ class Actor(nn.Module):
         if self.on_grid:
             self.positions = nn.Buffer(positional_encoding(space.shape[1:], args.position_size))
             features += 2 * args.position_size
-        self.mlp = make_mlp(features, *args.actor_layers, args.latent_size)
+        self.mlp = make_mlp(features, *args.actor_layers, args.latent_size, norm=args.layer_norm)
         if self.on_grid:
             self.apply(kaiming_init)
 
@@ -189,12 +198,12 @@ def normalised(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, outputs), norm)
 
 
-def make_decoder(latent_size: int, length: int, tokens: int) -> nn.Sequential:
+def make_decoder(latent_size: int, length: int, tokens: int, width: int = 16) -> nn.Sequential:
     """Proto-sequences [B, latent_size] to logits [B, length, tokens] (E.2.3)."""
     return nn.Sequential(
-        *normalised(latent_size, 16), nn.LeakyReLU(0.2),
-        *normalised(16, 32), nn.LeakyReLU(0.2),
-        *normalised(32, length * tokens), nn.Unflatten(1, (length, tokens)),
+        *normalised(latent_size, width), nn.LeakyReLU(0.2),
+        *normalised(width, 2 * width), nn.LeakyReLU(0.2),
+        *normalised(2 * width, length * tokens), nn.Unflatten(1, (length, tokens)),
     )  # fmt: skip
 
 
@@ -213,25 +222,31 @@ class Policy(nn.Module):
         super().__init__()
         self.args, self.eos = args, int(action_space.n)
         self.actor = Actor(args, observation_space)
-        self.decoder = make_decoder(args.latent_size, args.sequence_length, self.eos + 1)
+        shape = args.sequence_length, self.eos + 1
+        self.decoder = make_decoder(args.latent_size, *shape, args.decoder_width)
         self.decoder.requires_grad_(False)
-        self.no_empty = nn.Buffer(torch.zeros(args.sequence_length, self.eos + 1))
+        self.no_empty = nn.Buffer(torch.zeros(shape))
         self.no_empty[0, self.eos] = -1e9  # added to the logits, it rules out EOS as first token
+        singles = F.pad(torch.arange(self.eos)[:, None], (0, shape[0] - 1), value=self.eos)
+        self.singles = nn.Buffer(singles if args.single_moves else singles[:0], persistent=False)
+        picks = args.num_samples > 1 or args.single_moves  # then the critic is part of the policy
+        self.critic = Critic(args, observation_space, action_space) if picks else None
 
-    def logits(self, obs: Tensor) -> Tensor:
-        """[B, L, T]. With Gumbel noise added, their argmax is a sample from their softmax."""
+    def logits(self, obs: Tensor, samples: int = 1) -> Tensor:
+        """[B * samples, L, T]. With Gumbel noise, their argmax is a sample from their softmax."""
         logits = self.decoder(self.actor(obs)) * self.args.logit_scale
         if self.args.mask_empty:
             logits = logits + self.no_empty
         else:  # the actor may choose it, but noise may not: that penalty would drown all rewards
             logits = logits + self.no_empty * (logits[:, :1].argmax(2, keepdim=True) != self.eos)
         if self.args.use_gumbel:
+            logits = logits[:, None].expand(-1, samples, -1, -1).flatten(0, 1)
             logits = logits - (-torch.rand_like(logits).log()).log()
         return logits
 
-    def tokens(self, obs: Tensor) -> Tensor:
-        """[B, L], with EOS from the first EOS on."""
-        tokens = self.logits(obs).argmax(2)
+    def tokens(self, obs: Tensor, samples: int = 1) -> Tensor:
+        """[B * samples, L], with EOS from the first EOS on."""
+        tokens = self.logits(obs, samples).argmax(2)
         return tokens.masked_fill((tokens == self.eos).cumsum(1) > 0, self.eos)
 
     def one_hot(self, obs: Tensor) -> Tensor:
@@ -241,9 +256,22 @@ class Policy(nn.Module):
         hard = F.one_hot(logits.argmax(2), self.eos + 1)
         return mask_after_eos(hard + (soft - soft.detach()))
 
+    def candidates(self, obs: Tensor, samples: int = 1) -> Tensor:
+        """[B, N, L]: the actor's sequences, and with --single-moves each move on its own."""
+        tokens = self.tokens(obs, samples).unflatten(0, (len(obs), -1))
+        return torch.cat([tokens, self.singles.expand(len(obs), -1, -1)], dim=1)
+
+    def choose(self, obs: Tensor) -> Tensor:
+        """[B, L]: the actor's sequence, or in GPS+ the candidate that the critic picks."""
+        if self.critic is None:
+            return self.tokens(obs)
+        tokens = self.candidates(obs, self.args.num_samples)
+        values = self.critic.preference(obs, F.one_hot(tokens, self.eos + 1))
+        return tokens.take_along_dim(values.argmax(1)[:, None, None], dim=1).squeeze(1)
+
     def forward(self, obs: Tensor) -> Tensor:
         """[B, L]: the moves to execute, at least one each."""
-        tokens = self.tokens(obs)
+        tokens = self.choose(obs)
         tokens[:, 0].masked_fill_(tokens[:, 0] == self.eos, FALLBACK_MOVE)
         return tokens
 
@@ -253,36 +281,45 @@ class Critic(nn.Module):
 
     def __init__(self, args: Args, observation_space: Space, action_space: Any) -> None:
         super().__init__()
+        self.length_bonus = args.length_bonus
         self.trunk, features = make_trunk(observation_space)
         features += args.sequence_length * (int(action_space.n) + 1)
-        self.mlp = make_mlp(features, *args.critic_layers, 1)
+        self.mlp = make_mlp(features, *args.critic_layers, 1, norm=args.layer_norm)
         if args.observation == "grid":
             self.apply(kaiming_init)
 
     def forward(self, obs: Tensor, one_hot: Tensor) -> Tensor:
-        features = torch.cat([self.trunk(obs.float()), one_hot.flatten(1).float()], dim=1)
-        return self.mlp(features).squeeze(1)
+        features = self.trunk(obs.float())
+        if one_hot.ndim == 4:  # [B, N, L, T]: N candidates for each observation
+            features = features[:, None].expand(-1, one_hot.shape[1], -1)
+        return self.mlp(torch.cat([features, one_hot.flatten(-2).float()], dim=-1)).squeeze(-1)
+
+    def preference(self, obs: Tensor, one_hot: Tensor) -> Tensor:
+        """What a policy maximises: Q(s, A), and in GPS+ a small bonus for each move of A."""
+        q, moves = self(obs, one_hot), (1 - one_hot[..., -1]).sum(-1)
+        return q + self.length_bonus * q.detach().abs() * moves
 
 
 class Batch(NamedTuple):
     obs: Tensor
     action: Tensor
     reward: Tensor
-    discount: Tensor  # the weight of the next value: 0 at the goal, but not at the time limit
+    discount: Tensor  # the weight of the next value: 0 at an episode's end, but not at a time limit
     next_obs: Tensor
 
 
 @torch.no_grad()
 def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, args: Args) -> Tensor:
-    """y = R(A) + gamma^L Q_target(s', PSD(Actor_target(s')))."""
-    next_action = F.one_hot(target_policy.tokens(batch.next_obs), target_policy.eos + 1)
-    target = batch.reward + batch.discount * target_critic(batch.next_obs, next_action)
+    """y = R(A) + gamma^n Q_target(s', PSD(Actor_target(s'))), where A has n moves."""
+    next_action = F.one_hot(target_policy.candidates(batch.next_obs), target_policy.eos + 1)
+    next_value = target_critic(batch.next_obs, next_action).amax(1)  # of one candidate in the paper
+    target = batch.reward - args.decision_cost + batch.discount * next_value
     return target.clamp(max=1) if args.clamp_targets else target
 
 
 def actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
     """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder."""
-    return -critic(obs, policy.one_hot(obs)).mean()
+    return -critic.preference(obs, policy.one_hot(obs)).mean()
 
 
 class ReplayBuffer:
@@ -315,7 +352,7 @@ class ReplayBuffer:
 
 
 def spans(length: int, args: Args) -> list[tuple[int, int]]:
-    """The slices of an executed sequence that are replayed, each once (Section 3.4)."""
+    """The slices of a sequence that are replayed, each once (Section 3.4)."""
     chosen = {(0, length)}
     if args.store_singles:
         chosen.update((i, i + 1) for i in range(length))
@@ -329,20 +366,22 @@ def spans(length: int, args: Args) -> list[tuple[int, int]]:
 def subsequences(
     sequence: list[int], states: list, rewards: list, terminated: bool, eos: int, args: Args
 ) -> list[tuple]:
-    """The transitions of a sequence whose executed moves led through `states`."""
+    """The transitions of a planned sequence, whose executed moves led through `states`."""
     if not sequence:
         discount = 0.0 if terminated else args.gamma
         return [(states[0], [eos] * args.sequence_length, EMPTY_REWARD, discount, states[1])]
-    transitions = []
-    for i, j in spans(len(rewards), args):
-        reward = 0.0  # R(A) = r_0 + gamma r_1 + gamma^2 r_2 + ..., summed from the end
-        for later in reversed(rewards[i:j]):
-            reward = later + (args.gamma if args.discount_moves else 1) * reward
-        moves, discount = sequence[i:j], args.gamma ** (j - i if args.discount_moves else 1)
-        if terminated and j == len(rewards):  # the moves past the goal change nothing
-            moves, discount = sequence[i:], 0.0
-        action = moves + [eos] * (args.sequence_length - len(moves))
-        transitions.append((states[i], action, reward, discount, states[j]))
+    transitions, made = [], len(rewards)
+    # A slice that reaches past the episode's end gets that outcome. Were it left out, it would be
+    # stored only when it survives, and its value would never see the end. A time limit cuts it.
+    for i, j in spans(len(sequence) if terminated else made, args):
+        if i < made:
+            reward = 0.0  # R(A) = r_0 + gamma r_1 + gamma^2 r_2 + ..., summed from the end
+            for later in reversed(rewards[i:j]):
+                reward = later + (args.gamma if args.discount_moves else 1) * reward
+            ended = terminated and j >= made
+            discount = 0.0 if ended else args.gamma ** (j - i if args.discount_moves else 1)
+            action = sequence[i:j] + [eos] * (args.sequence_length - (j - i))
+            transitions.append((states[i], action, reward, discount, states[min(j, made)]))
     return transitions
 
 
@@ -358,7 +397,7 @@ def play_episode(
         if random.random() < epsilon:
             tokens = random.choice(pool)
         else:
-            tokens = policy.tokens(torch.as_tensor(obs[None], device=device)).tolist()[0]
+            tokens = policy.choose(torch.as_tensor(obs[None], device=device)).tolist()[0]
         sequence = [token for token in tokens if token != policy.eos]
 
         states, rewards = [obs], []
@@ -379,23 +418,10 @@ def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> N
         target.lerp_(online, tau)
 
 
-def load_decoder(args: Args, num_actions: int) -> tuple[dict[str, Tensor], list[list[int]]]:
-    """The decoder's weights and its pool of sequences. Its sizes go into `args`."""
-    path = Path(args.decoder_path or maze_env.DECODER_PATH)
-    file = maze_env.load(path, "decoder")
-    args.sequence_length, args.latent_size = file["pool"].shape[1], file["args"]["latent_size"]
-    args.decoder_hash = maze_env.digest(path.read_bytes())
-    try:
-        decoder = make_decoder(args.latent_size, args.sequence_length, num_actions + 1)
-        decoder.load_state_dict(file["decoder"])
-    except RuntimeError:
-        raise maze_env.UserError(f"{path} is no decoder for {num_actions} actions") from None
-    return file["decoder"], file["pool"].tolist()
-
-
-def train(args: Args) -> None:
-    """One whole run. It fills in what `args` leaves open, such as the run's length and folder."""
-    env: Any = gymnasium.wrappers.RecordEpisodeStatistics(maze_env.make(args))
+def train(args: Args) -> maze_env.Result:
+    """One whole run. It returns what it writes to test.json."""
+    args = maze_env.resolve(args, PRESETS)
+    env = maze_env.discrete(make_env(args))
     spaces = env.observation_space, env.action_space
     random.seed(args.seed)
     np.random.seed(args.seed)
@@ -405,13 +431,14 @@ def train(args: Args) -> None:
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    widths = [args.actor_layers[0], args.critic_layers[0]]
-    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, widths)
+    sizes = args.buffer_size, args.batch_size, [args.actor_layers, args.critic_layers]
+    maze_env.check_sizes(spaces[0], device, *sizes)
 
     decoder, pool = load_decoder(args, int(env.action_space.n))
-    policy, critic = Policy(args, *spaces).to(device), Critic(args, *spaces).to(device)
+    policy = Policy(args, *spaces).to(device)
     policy.decoder.load_state_dict(decoder)
-    target_policy, target_critic = copy.deepcopy(policy), copy.deepcopy(critic)
+    critic = policy.critic or Critic(args, *spaces).to(device)
+    target_policy, target_critic = copy.deepcopy((policy, critic))
     actor_pairs = list(zip(target_policy.actor.parameters(), policy.actor.parameters()))
     critic_pairs = list(zip(target_critic.parameters(), critic.parameters()))
 
@@ -443,16 +470,12 @@ def train(args: Args) -> None:
 
         update_critic, update_actor = CudaGraphModule(update_critic), CudaGraphModule(update_actor)
 
-    run = maze_env.Run(args, env, "GPS" if args.use_gumbel else "GPS-D", target_policy)
+    name = ("GPS" if args.use_gumbel else "GPS-D") + "+" * bool(policy.critic or args.decision_cost)
+    run = maze_env.Run(args, env, name, target_policy, make_env)
     step = run.resume(
-        policy=policy,
-        critic=critic,
-        target_policy=target_policy,
-        target_critic=target_critic,
-        actor_optimizer=actor_optimizer,
-        critic_optimizer=critic_optimizer,
-        buffer=buffer,
-    )
+        policy=policy, critic=critic, target_policy=target_policy, target_critic=target_critic,
+        actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, buffer=buffer,
+    )  # fmt: skip
     writer = SummaryWriter(run.dir, purge_step=step + 1)
     writer.add_text("args", str(args), step + 1)
     losses: dict[str, Tensor] = {}
@@ -482,13 +505,13 @@ def train(args: Args) -> None:
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
-    run.finish(step, writer)
+    return run.finish(step, writer)
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
     """Flags win over the preset, so the preset is read first."""
-    first, _ = tyro.cli(Args, args=argv, add_help=False, return_unknown_args=True)
-    return tyro.cli(Args, args=argv, default=PRESETS[first.preset])
+    preset, argv = maze_env.read_preset(PRESETS, argv)
+    return tyro.cli(Args, args=argv, default=preset)
 
 
 if __name__ == "__main__":

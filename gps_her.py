@@ -12,7 +12,6 @@ import copy
 import itertools
 import random
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import gymnasium
@@ -24,11 +23,11 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 import maze_env
-from maze_env import Count, Natural, NonNegative, Positive, Share
+from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size, load_decoder
 
 
 @dataclass
-class Args(maze_env.Args):
+class Args(maze_env.DecoderArgs):
     """Train GPS with hindsight goals on a maze."""
 
     preset: tyro.conf.Suppress[Literal["fast"]] = "fast"
@@ -44,15 +43,13 @@ class Args(maze_env.Args):
     """of the softmax through which the actor's gradient flows"""
     logit_scale: Positive = 1.25
     """multiplies the decoder's logits: the larger, the less a sample strays from the argmax"""
-    num_samples: Count = 8
+    num_samples: Length = 8
     """sampled sequences per decision, of which the critic picks one"""
     decision_cost: NonNegative = 0.03
     """subtracted from the reward of each replayed sequence, so that long ones pay"""
-    decoder_path: str | None = None
-    """a file from gps_pretrain_decoder.py (default: the shipped one)"""
-    actor_layers: tuple[Count, ...] = (128, 128)
+    actor_layers: tuple[Size, ...] = (128, 128)
     """the actor's hidden layers"""
-    critic_layers: tuple[Count, ...] = (256, 256, 128)
+    critic_layers: tuple[Size, ...] = (256, 256, 128)
     """the critic's hidden layers"""
     learning_rate: Positive = 2e-3
     """the critic's learning rate"""
@@ -80,7 +77,7 @@ class Args(maze_env.Args):
     """how strongly those cells are drawn from near the agent; at 0 all are alike"""
     buffer_size: Count = 1_000_000
     """transitions in the replay buffer"""
-    batch_size: Count = 256
+    batch_size: Size = 256
     """transitions per update"""
     learning_starts: Natural = 1000
     """moves before the first update"""
@@ -101,10 +98,10 @@ class Args(maze_env.Args):
     exploration_steps: Count = 8000
     """moves from start-e to end-e"""
 
-    # Not flags: they are read from the decoder's file.
-    sequence_length: tyro.conf.Suppress[int] = 10
-    latent_size: tyro.conf.Suppress[int] = 16
-    decoder_hash: tyro.conf.Suppress[str] = ""
+
+def make_env(args: Args) -> gymnasium.Env:
+    """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
+    return maze_env.make(args)
 
 
 def make_mlp(*sizes: int) -> nn.Sequential:
@@ -120,12 +117,12 @@ def normalised(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, outputs), norm)
 
 
-def make_decoder(latent_size: int, length: int, tokens: int) -> nn.Sequential:
+def make_decoder(latent_size: int, length: int, tokens: int, width: int = 16) -> nn.Sequential:
     """Proto-sequences [B, latent_size] to logits [B, length, tokens] (E.2.3)."""
     return nn.Sequential(
-        *normalised(latent_size, 16), nn.LeakyReLU(0.2),
-        *normalised(16, 32), nn.LeakyReLU(0.2),
-        *normalised(32, length * tokens), nn.Unflatten(1, (length, tokens)),
+        *normalised(latent_size, width), nn.LeakyReLU(0.2),
+        *normalised(width, 2 * width), nn.LeakyReLU(0.2),
+        *normalised(2 * width, length * tokens), nn.Unflatten(1, (length, tokens)),
     )  # fmt: skip
 
 
@@ -145,9 +142,10 @@ class Policy(nn.Module):
         self.args, self.eos = args, int(action_space.n)
         self.actor = make_mlp(observation_space.shape[0], *args.actor_layers, args.latent_size)
         self.critic = Critic(args, observation_space, action_space)
-        self.decoder = make_decoder(args.latent_size, args.sequence_length, self.eos + 1)
+        shape = args.sequence_length, self.eos + 1
+        self.decoder = make_decoder(args.latent_size, *shape, args.decoder_width)
         self.decoder.requires_grad_(False)
-        self.no_empty = nn.Buffer(torch.zeros(args.sequence_length, self.eos + 1))
+        self.no_empty = nn.Buffer(torch.zeros(shape))
         self.no_empty[0, self.eos] = -1e9  # added to the logits, it rules out EOS as first token
 
     def logits(self, obs: Tensor, samples: int = 1) -> Tensor:
@@ -195,13 +193,13 @@ class Batch(NamedTuple):
     obs: Tensor
     action: Tensor
     reward: Tensor
-    discount: Tensor  # the weight of the next value: 0 at the goal, but not at the time limit
+    discount: Tensor  # the weight of the next value: 0 at an episode's end, but not at a time limit
     next_obs: Tensor
 
 
 @torch.no_grad()
 def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, args: Args) -> Tensor:
-    """y = R(A) + gamma^L Q_target(s', PSD(Actor_target(s')))."""
+    """y = R(A) + gamma^n Q_target(s', PSD(Actor_target(s'))), where A has n moves."""
     next_action = F.one_hot(target_policy.tokens(batch.next_obs), target_policy.eos + 1)
     target = batch.reward + batch.discount * target_critic(batch.next_obs, next_action)
     return target.clamp(max=1) if args.clamp_targets else target
@@ -227,7 +225,8 @@ class ReplayBuffer:
         for column, values in zip(self.columns, zip(*transitions), strict=True):
             column[rows % self.size] = values
         self.added += len(transitions)
-        self.visited = np.union1d(self.visited, self.columns[0][rows % self.size, -1])
+        ends = self.columns[0][rows % self.size, -1]
+        self.visited = np.union1d(self.visited, ends[ends >= 0])
 
     def sample(self, batch_size: int) -> list[np.ndarray]:
         rows = np.random.randint(min(self.added, self.size), size=batch_size)
@@ -246,10 +245,14 @@ class ReplayBuffer:
 def relabel(
     path: np.ndarray, action: np.ndarray, goal: np.ndarray, maze: maze_env.Maze, args: Args
 ) -> tuple[np.ndarray, ...]:
-    """A `Batch`'s fields, had the moves [B, L] along `path` [B, L + 1] been made towards `goal`."""
+    """A `Batch`'s fields, had the moves [B, L] along `path` [B, L + 1] been made towards `goal`.
+
+    The path is -1 after a move that was planned but never made. A sequence that meets its goal is
+    stored as it was planned; any other is cut where its path ends.
+    """
     eos, arrived = len(maze_env.MOVES), path[:, 1:] == goal[:, None]
     earlier_arrivals = arrived.cumsum(1) - arrived
-    made = (action != eos) & (earlier_arrivals == 0)
+    made = (action != eos) & (path[:, 1:] >= 0) & (earlier_arrivals == 0)
     moves = made.sum(1)
     end = path[np.arange(len(path)), moves]
     rewards = made * maze.reward(path[:, :-1], path[:, 1:], goal[:, None])
@@ -258,7 +261,7 @@ def relabel(
     discount = args.gamma**moves * (end != goal)
     return (
         maze.observe(path[:, 0], goal),
-        np.where(made, action, eos).astype(np.int64),
+        np.where(made | (end == goal)[:, None], action, eos).astype(np.int64),
         reward.astype(np.float32),
         discount.astype(np.float32),
         maze.observe(end, goal),
@@ -293,7 +296,7 @@ def hindsight_batch(
 
 
 def spans(length: int, args: Args) -> list[tuple[int, int]]:
-    """The slices of an executed sequence that are replayed, each once (Section 3.4)."""
+    """The slices of a sequence that are replayed, each once (Section 3.4)."""
     chosen = {(0, length)}
     if args.store_singles:
         chosen.update((i, i + 1) for i in range(length))
@@ -307,15 +310,18 @@ def spans(length: int, args: Args) -> list[tuple[int, int]]:
 def subsequences(
     cells: list[int], moves: list[int], lengths: list[int], goal: int, eos: int, args: Args
 ) -> list[tuple]:
-    """The transitions of an episode's `moves` through `cells`, in sequences of `lengths`."""
-    transitions, first = [], 0
+    """The transitions of an episode's `moves` through `cells`, planned in sequences of `lengths`.
+
+    The last sequence may have moves that were never made, because the goal came first.
+    """
+    transitions, first, unknown = [], 0, [-1] * args.sequence_length
     for length in lengths:
         for i, j in spans(length, args):
             i, j = first + i, first + j  # counted from the episode's start
-            padding = args.sequence_length - (j - i)
-            path, action = cells[i : j + 1] + [cells[j]] * padding, moves[i:j] + [eos] * padding
-            future_cell = random.choice(cells[i + 1 :])
-            transitions.append((path, action, goal, future_cell))
+            if i < len(cells) - 1:
+                path, padding = (cells + unknown)[i : j + 1], args.sequence_length - (j - i)
+                action, future_cell = moves[i:j] + [eos] * padding, random.choice(cells[i + 1 :])
+                transitions.append((path + path[-1:] * padding, action, goal, future_cell))
         first += length
     return transitions
 
@@ -344,7 +350,9 @@ def play_episode(
             lengths[-1] += 1
             if terminated or truncated:
                 break
-    return subsequences(cells, moves, lengths, info["goal"], policy.eos, args), lengths
+    rest = sequence[lengths[-1] :] if terminated else []  # the time limit cuts a plan short
+    planned = [*lengths[:-1], lengths[-1] + len(rest)]
+    return subsequences(cells, moves + rest, planned, info["goal"], policy.eos, args), lengths
 
 
 @torch.no_grad()
@@ -353,26 +361,13 @@ def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> N
         target.lerp_(online, tau)
 
 
-def load_decoder(args: Args, num_actions: int) -> tuple[dict[str, Tensor], list[list[int]]]:
-    """The decoder's weights and its pool of sequences. Its sizes go into `args`."""
-    path = Path(args.decoder_path or maze_env.DECODER_PATH)
-    file = maze_env.load(path, "decoder")
-    args.sequence_length, args.latent_size = file["pool"].shape[1], file["args"]["latent_size"]
-    args.decoder_hash = maze_env.digest(path.read_bytes())
-    try:
-        decoder = make_decoder(args.latent_size, args.sequence_length, num_actions + 1)
-        decoder.load_state_dict(file["decoder"])
-    except RuntimeError:
-        raise maze_env.UserError(f"{path} is no decoder for {num_actions} actions") from None
-    return file["decoder"], file["pool"].tolist()
-
-
-def train(args: Args) -> None:
-    """One whole run. It fills in what `args` leaves open, such as the run's length and folder."""
+def train(args: Args) -> maze_env.Result:
+    """One whole run. It returns what it writes to test.json."""
+    args = maze_env.resolve(args)
     if args.future_share + args.random_share > 1:
         raise maze_env.UserError("--future-share and --random-share add up to more than 1")
-    env: Any = gymnasium.wrappers.RecordEpisodeStatistics(maze_env.make(args))
-    spaces, maze = (env.observation_space, env.action_space), env.unwrapped.maze
+    env = maze_env.discrete(make_env(args))
+    spaces, maze = (env.observation_space, env.action_space), maze_env.bare_maze(env, args)
     random.seed(args.seed)
     np.random.seed(args.seed)
     torch.manual_seed(args.seed)
@@ -381,7 +376,7 @@ def train(args: Args) -> None:
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    widths = [args.actor_layers[0], args.critic_layers[0]]
+    widths = [args.actor_layers, args.critic_layers]
     maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, widths, buffers=0)
 
     decoder, pool = load_decoder(args, int(env.action_space.n))
@@ -414,7 +409,9 @@ def train(args: Args) -> None:
         actor_optimizer.step()
         return {"actor_loss": loss.detach()}
 
-    run = maze_env.Run(args, env, "GPS-HER" if args.use_gumbel else "GPS-D-HER", target_policy)
+    run = maze_env.Run(
+        args, env, "GPS-HER" if args.use_gumbel else "GPS-D-HER", target_policy, make_env
+    )
     step = run.resume(
         policy=policy,
         target_policy=target_policy,
@@ -454,11 +451,12 @@ def train(args: Args) -> None:
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
-    run.finish(step, writer)
+    return run.finish(step, writer)
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    return tyro.cli(Args, args=argv)
+    preset, argv = maze_env.read_preset({"fast": Args()}, argv)
+    return tyro.cli(Args, args=argv, default=preset)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@ The file that it writes holds the decoder and the pool. `gps.py --decoder-path` 
 """
 
 import copy
+import random
 from dataclasses import asdict, dataclass
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
@@ -14,10 +16,11 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import trange
 
 import maze_env
-from maze_env import Count, Natural, NonNegative, Positive, Share
+from maze_env import Count, Natural, NonNegative, Positive, Share, at_most
 
 UP, DOWN, LEFT, RIGHT, EOS = range(5)
 TOKENS = EOS + 1
+POOL_LIMIT = 4000  # with many actions, the pool is a sample of about this size
 
 
 @dataclass
@@ -32,13 +35,13 @@ class Args:
     """train on CUDA if there is a device"""
     num_threads: Count = 1
     """CPU threads for torch"""
-    sequence_length: Count = 10
+    sequence_length: Annotated[Count, at_most(100)] = 10
     """the most moves in a sequence"""
-    latent_size: Count = 16
+    latent_size: Annotated[Count, at_most(1024)] = 16
     """the size of a proto-sequence"""
     steps: Count = 8000
     """gradient steps"""
-    batch_size: Count = 128
+    batch_size: Annotated[Count, at_most(4096)] = 128
     """sequences per step"""
     learning_rate: Positive = 5e-3
     """Adam's learning rate"""
@@ -50,6 +53,10 @@ class Args:
     """epsilon of E.6.1"""
     balance_lengths: bool = False
     """draw short sequences (up to half the length) as often as long ones (E.6.2)"""
+    num_actions: Annotated[Count, at_most(256)] | None = None
+    """the environment's number of actions (default: the maze's four moves and the paper's pool)"""
+    width: Annotated[Count, at_most(1024)] | None = None
+    """of the narrow hidden layers (default: the paper's 16, or more with --num-actions)"""
 
 
 def make_pool(length: int) -> Tensor:
@@ -64,29 +71,42 @@ def make_pool(length: int) -> Tensor:
     return torch.tensor([sequence + [EOS] * (length - len(sequence)) for sequence in sequences])
 
 
+def make_general_pool(length: int, actions: int) -> Tensor:
+    """[sequences, length]: every run of one action, and the pairs of two runs, padded with EOS."""
+    runs = [(action, count) for action in range(actions) for count in range(1, length + 1)]
+    pairs: list[list[int]] = []
+    for first, n in runs:  # each run starts an equal share of the pairs
+        seconds = [(second, m) for second, m in runs if second != first and n + m <= length]
+        if len(runs) * (actions - 1) * (length - 1) // 2 > POOL_LIMIT:
+            seconds = random.sample(seconds, min(len(seconds), POOL_LIMIT // len(runs)))
+        pairs += [[first] * n + [second] * m for second, m in seconds]
+    sequences = [[action] * count for action, count in runs] + pairs
+    return torch.tensor([sequence + [actions] * (length - len(sequence)) for sequence in sequences])
+
+
 def normalised(inputs: int, outputs: int) -> nn.Sequential:
     """The paper's InstanceNorm1d, on a flat vector, is a LayerNorm without parameters."""
     norm = nn.LayerNorm(outputs, elementwise_affine=False)
     return nn.Sequential(nn.Linear(inputs, outputs), norm)
 
 
-def make_decoder(latent_size: int, length: int, tokens: int) -> nn.Sequential:
+def make_decoder(latent_size: int, length: int, tokens: int, width: int = 16) -> nn.Sequential:
     """Proto-sequences [B, latent_size] to logits [B, length, tokens] (E.2.3)."""
     return nn.Sequential(
-        *normalised(latent_size, 16), nn.LeakyReLU(0.2),
-        *normalised(16, 32), nn.LeakyReLU(0.2),
-        *normalised(32, length * tokens), nn.Unflatten(1, (length, tokens)),
+        *normalised(latent_size, width), nn.LeakyReLU(0.2),
+        *normalised(width, 2 * width), nn.LeakyReLU(0.2),
+        *normalised(2 * width, length * tokens), nn.Unflatten(1, (length, tokens)),
     )  # fmt: skip
 
 
-def make_encoder(latent_size: int, length: int, tokens: int) -> nn.Sequential:
+def make_encoder(latent_size: int, length: int, tokens: int, width: int = 16) -> nn.Sequential:
     """One-hot sequences [B, length, tokens] to means and log-variances, side by side (E.2.2)."""
     return nn.Sequential(
         nn.Flatten(),
-        *normalised(length * tokens, 32), nn.LeakyReLU(0.2),
-        *normalised(32, 16), nn.LeakyReLU(0.2),
-        *normalised(16, 16), nn.Tanh(),
-        nn.Linear(16, 2 * latent_size),
+        *normalised(length * tokens, 2 * width), nn.LeakyReLU(0.2),
+        *normalised(2 * width, width), nn.LeakyReLU(0.2),
+        *normalised(width, width), nn.Tanh(),
+        nn.Linear(width, 2 * latent_size),
     )  # fmt: skip
 
 
@@ -103,15 +123,18 @@ def vae_losses(
 
 
 @torch.no_grad()
-def accuracies(encoder: nn.Module, decoder: nn.Module, pool: Tensor) -> tuple[float, float]:
+def accuracies(
+    encoder: nn.Module, decoder: nn.Module, pool: Tensor, tokens: int = TOKENS
+) -> tuple[float, float]:
     """The shares of sequences and of single tokens that come back unchanged (E.7)."""
-    mean, _ = encoder(F.one_hot(pool, TOKENS).float()).chunk(2, dim=1)
+    mean, _ = encoder(F.one_hot(pool, tokens).float()).chunk(2, dim=1)
     correct = decoder(mean).argmax(2) == pool
     return correct.all(1).float().mean().item(), correct.float().mean().item()
 
 
 def train(args: Args) -> None:
     maze_env.check_ranges(args)
+    random.seed(args.seed)
     torch.manual_seed(args.seed)
     torch.set_num_threads(args.num_threads)
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
@@ -119,14 +142,18 @@ def train(args: Args) -> None:
     writer = SummaryWriter(folder)
     writer.add_text("args", str(args))
 
-    pool = make_pool(args.sequence_length).to(device)
+    if args.num_actions is None:
+        eos, width, pool = EOS, args.width or 16, make_pool(args.sequence_length).to(device)
+    else:
+        eos, width = args.num_actions, args.width or (32 if args.num_actions <= 4 else 64)
+        pool = make_general_pool(args.sequence_length, eos).to(device)
     print(f"Training on {device} with a pool of {len(pool)} sequences")
-    one_hot = F.one_hot(pool, TOKENS).float()
-    is_long = ((pool != EOS).sum(1) > args.sequence_length // 2).long()
+    one_hot = F.one_hot(pool, eos + 1).float()
+    is_long = ((pool != eos).sum(1) > args.sequence_length // 2).long()
     weights = 1 / is_long.bincount()[is_long] if args.balance_lengths else torch.ones_like(is_long)
 
-    encoder = make_encoder(args.latent_size, args.sequence_length, TOKENS).to(device)
-    decoder = make_decoder(args.latent_size, args.sequence_length, TOKENS).to(device)
+    encoder = make_encoder(args.latent_size, args.sequence_length, eos + 1, width).to(device)
+    decoder = make_decoder(args.latent_size, args.sequence_length, eos + 1, width).to(device)
     parameters = [*encoder.parameters(), *decoder.parameters()]
     optimizer = torch.optim.Adam(
         parameters, args.learning_rate, weight_decay=args.weight_decay, fused=True
@@ -143,7 +170,7 @@ def train(args: Args) -> None:
         if step % 50 == 0 or step == args.steps:
             if not (reconstruction + kl).isfinite():
                 raise maze_env.UserError(f"the loss is not finite at step {step}")
-            exact_match, per_step = accuracies(encoder, decoder, pool)
+            exact_match, per_step = accuracies(encoder, decoder, pool, eos + 1)
             writer.add_scalar("losses/reconstruction", reconstruction.item(), step)
             writer.add_scalar("losses/kl", kl.item(), step)
             writer.add_scalar("charts/exact_match", exact_match, step)
@@ -155,8 +182,8 @@ def train(args: Args) -> None:
     content = {
         "encoder": kept[0].cpu().state_dict(),  # not used by GPS; it places sequences in the plots
         "decoder": kept[1].cpu().state_dict(),
-        "pool": pool.to("cpu", torch.uint8),
-        "num_actions": EOS,
+        "pool": pool.to("cpu", torch.int16),
+        "num_actions": eos,
         "args": asdict(args),
     }
     print(f"Exact match {best[0]:.3f}, per-step accuracy {best[1]:.4f}")

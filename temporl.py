@@ -7,7 +7,7 @@ import copy
 import itertools
 import random
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -19,19 +19,23 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 import maze_env
-from maze_env import Count, Natural, NonNegative, Positive, Share
+from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size
 
 
 @dataclass
 class Args(maze_env.Args):
-    """Train TempoRL on a maze. The defaults shown are those of the chosen preset."""
+    """Train TempoRL. The defaults shown are those of the chosen preset."""
 
-    max_skip: Count = 10
+    preset: Literal["fast", "paper", "control"] = "fast"  # type: ignore[assignment]
+    """a set of defaults: `fast` or the `paper`'s on mazes, `control` anywhere else"""
+    max_skip: Length = 10
     """the most moves per decision"""
     weight_sharing: bool = True
     """let the two heads share the trunk and the first linear layer"""
-    layers: tuple[Count, ...] = (128, 128)
+    layers: tuple[Size, ...] = (128, 128)
     """the hidden layers"""
+    layer_norm: bool = False
+    """normalise the hidden layers, which steadies learning whatever the scale of the inputs"""
     learning_rate: Positive = 2e-3
     """Adam's learning rate"""
     weight_decay: NonNegative = 3e-5
@@ -42,7 +46,7 @@ class Args(maze_env.Args):
     """keep TD targets at or below 1, the best return in a maze"""
     buffer_size: Count = 100_000
     """transitions in each of the two replay buffers"""
-    batch_size: Count = 128
+    batch_size: Size = 128
     """transitions per update"""
     learning_starts: Natural = 1000
     """moves before the first update"""
@@ -56,53 +60,58 @@ class Args(maze_env.Args):
     """epsilon at the start"""
     end_e: Share = 0.1
     """epsilon at the end"""
-    exploration_steps: Count = 8000
+    exploration_steps: Count | None = 8000
     """moves from start-e to end-e"""
+    exploration_fraction: Share = 0.1
+    """the same as a share of the run, where exploration-steps is None"""
 
 
 PRESETS = {
     "fast": Args(),
     "paper": Args(
-        preset="paper",
-        observation="grid",
-        layers=(512, 128, 32),
-        learning_rate=1e-3,
-        weight_decay=0.0,
-        clamp_targets=False,
-        buffer_size=50_000,
-        batch_size=256,
-        train_frequency=2,
-        tau=0.005,
-        target_network_frequency=10,
-        exploration_steps=100_000,
+        preset="paper", observation="grid", layers=(512, 128, 32), clamp_targets=False,
+        learning_rate=1e-3, weight_decay=0.0, buffer_size=50_000, batch_size=256,
+        train_frequency=2, tau=0.005, target_network_frequency=10, exploration_steps=None,
     ),
-}
+    "control": Args(
+        preset="control", val_frequency=10_000, val_size=50, test_size=100, clamp_targets=False,
+        layer_norm=True, weight_decay=0.0, end_e=0.05, exploration_steps=10_000,
+    ),
+}  # fmt: skip
+
+
+def make_env(args: Args) -> gymnasium.Env:
+    """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
+    return maze_env.make(args)
 
 
 def make_trunk(space: Space) -> tuple[nn.Module, int]:
     """The CNN of B.1.1 for an image, nothing for a vector; and the number of its features."""
     example = torch.as_tensor(space.sample()).float()[None]
-    if example.ndim == 2:
-        return nn.Identity(), example.numel()
+    if example.ndim != 4:
+        return nn.Flatten(), example.numel()
+    stride = maze_env.conv_stride(space)  # 1, unless the image has many pixels
     cnn = nn.Sequential(
-        nn.Conv2d(example.shape[1], 16, 2), nn.ReLU(),
-        nn.Conv2d(16, 32, 2), nn.ReLU(),
-        nn.Conv2d(32, 64, 2), nn.ReLU(),
+        nn.Conv2d(example.shape[1], 16, 2, stride), nn.ReLU(),
+        nn.Conv2d(16, 32, 2, stride), nn.ReLU(),
+        nn.Conv2d(32, 64, 2, stride), nn.ReLU(),
         nn.Flatten(),
     )  # fmt: skip
     return cnn, cnn(example).numel()
 
 
-def make_mlp(*sizes: int) -> nn.Sequential:
+def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1, inplace=True)]
-    return nn.Sequential(*layers[:-1])
+    for inputs, outputs in itertools.pairwise(sizes[:-1]):
+        layers += [nn.Linear(inputs, outputs)] + ([nn.LayerNorm(outputs)] if norm else [])
+        layers += [nn.LeakyReLU(0.1, inplace=True)]
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
-def make_stem(space: Space, width: int) -> nn.Sequential:
+def make_stem(space: Space, width: int, norm: bool = False) -> nn.Sequential:
     trunk, features = make_trunk(space)
-    return nn.Sequential(trunk, nn.Linear(features, width), nn.LeakyReLU(0.1))
+    *hidden_layer, _ = make_mlp(features, width, 1, norm=norm)
+    return nn.Sequential(trunk, *hidden_layer)
 
 
 class Policy(nn.Module):
@@ -111,11 +120,12 @@ class Policy(nn.Module):
     def __init__(self, args: Args, observation_space: Space, action_space: Any) -> None:
         super().__init__()
         self.num_actions, self.max_skip = int(action_space.n), args.max_skip
-        width, *rest = args.layers
-        self.stem = make_stem(observation_space, width)
-        self.skip_stem = self.stem if args.weight_sharing else make_stem(observation_space, width)
-        self.action_head = make_mlp(width, *rest, self.num_actions)
-        self.skip_head = make_mlp(width + self.num_actions, *rest, args.max_skip)
+        (width, *rest), norm = args.layers, args.layer_norm
+        self.stem = self.skip_stem = make_stem(observation_space, width, norm)
+        if not args.weight_sharing:
+            self.skip_stem = make_stem(observation_space, width, norm)
+        self.action_head = make_mlp(width, *rest, self.num_actions, norm=norm)
+        self.skip_head = make_mlp(width + self.num_actions, *rest, args.max_skip, norm=norm)
 
     def q_values(self, obs: Tensor) -> Tensor:
         return self.action_head(self.stem(obs.float()))
@@ -137,7 +147,7 @@ class Batch(NamedTuple):
     obs: Tensor
     action: Tensor
     reward: Tensor
-    discount: Tensor  # the weight of the next value: 0 at the goal, but not at the time limit
+    discount: Tensor  # the weight of the next value: 0 at an episode's end, but not at a time limit
     next_obs: Tensor
 
 
@@ -191,15 +201,21 @@ class ReplayBuffer:
             column[: len(saved)] = saved
 
 
-def sub_skips(move: int, states: list, rewards: list, terminated: bool, args: Args) -> list[tuple]:
-    """The transitions of every skip inside one whose executed moves led through `states`."""
-    transitions = []
-    for j in range(1, len(states)):
-        at_goal, reward = terminated and j == len(rewards), 0.0
-        for i in reversed(range(j)):
+def sub_skips(
+    move: int, states: list, rewards: list, terminated: bool, args: Args, planned: int = 0
+) -> list[tuple]:
+    """The transitions of every skip inside a planned one, whose moves led through `states`.
+
+    A skip that reaches past the episode's end gets that outcome. Were it left out, it would be
+    stored only when it survives, and its value would never see the end.
+    """
+    transitions, made = [], len(rewards)
+    for j in range(1, max(made, planned if terminated else 0) + 1):
+        last, reward = min(j, made), 0.0
+        for i in reversed(range(last)):
             reward = rewards[i] + args.gamma * reward
-            discount = 0.0 if at_goal else args.gamma ** (j - i)
-            transitions.append((states[i], (move, j - i - 1), reward, discount, states[j]))
+            discount = 0.0 if terminated and last == made else args.gamma ** (j - i)
+            transitions.append((states[i], (move, j - i - 1), reward, discount, states[last]))
     return transitions
 
 
@@ -230,7 +246,7 @@ def play_episode(
             rewards.append(reward)
             if terminated or truncated:
                 break
-        skips += sub_skips(move, states, rewards, terminated, args)
+        skips += sub_skips(move, states, rewards, terminated, args, planned=skip + 1)
         lengths.append(len(rewards))
     return transitions, skips, lengths
 
@@ -241,9 +257,10 @@ def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> N
         target.lerp_(online, tau)
 
 
-def train(args: Args) -> None:
-    """One whole run. It fills in what `args` leaves open, such as the run's length and folder."""
-    env: Any = gymnasium.wrappers.RecordEpisodeStatistics(maze_env.make(args))
+def train(args: Args) -> maze_env.Result:
+    """One whole run. It returns what it writes to test.json."""
+    args = maze_env.resolve(args, PRESETS)
+    env = maze_env.discrete(make_env(args))
     spaces = env.observation_space, env.action_space
     random.seed(args.seed)
     np.random.seed(args.seed)
@@ -253,7 +270,7 @@ def train(args: Args) -> None:
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    widths = [args.layers[0]] * 2
+    widths = [args.layers] * 2
     maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, widths, buffers=2)
 
     policy = Policy(args, *spaces).to(device)
@@ -283,7 +300,7 @@ def train(args: Args) -> None:
         skip_optimizer.step()
         return {"skip_loss": loss.detach()}
 
-    run = maze_env.Run(args, env, "TempoRL", target_policy)
+    run = maze_env.Run(args, env, "TempoRL", target_policy, make_env)
     step = run.resume(
         policy=policy,
         target_policy=target_policy,
@@ -295,6 +312,7 @@ def train(args: Args) -> None:
     writer = SummaryWriter(run.dir, purge_step=step + 1)
     writer.add_text("args", str(args), step + 1)
     losses: dict[str, Tensor] = {}
+    assert args.exploration_steps  # `resolve` has counted them
 
     while step < run.total_timesteps:
         epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
@@ -318,13 +336,13 @@ def train(args: Args) -> None:
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
-    run.finish(step, writer)
+    return run.finish(step, writer)
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
     """Flags win over the preset, so the preset is read first."""
-    first, _ = tyro.cli(Args, args=argv, add_help=False, return_unknown_args=True)
-    return tyro.cli(Args, args=argv, default=PRESETS[first.preset])
+    preset, argv = maze_env.read_preset(PRESETS, argv)
+    return tyro.cli(Args, args=argv, default=preset)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import multiprocessing
 import random
 import signal
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, get_args
+from typing import Annotated, Literal, NamedTuple, get_args
 
 import numpy as np
 import tyro
@@ -18,7 +18,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 import maze_env
-from maze_env import Count, Natural, Share
+from maze_env import Count, Length, Natural, Share, at_most
 
 Schedule = Literal["linear", "log", "constant"]
 
@@ -31,21 +31,21 @@ class Args:
     """the grid world"""
     schedule: Schedule = "linear"
     """epsilon over the episodes: linear from 1 to 0, logarithmic from 1 to 1e-5, or 0.1"""
-    max_skip: Count = 7
+    max_skip: Length = 7
     """J, the most moves per decision; 1 is Q-learning"""
     table: Literal[1, 2] | None = None
     """1: both agents on every world and schedule; 2: J from 1 to 16 on ZigZag"""
     seed: Natural = 1
     """the first seed"""
-    num_seeds: Count | None = None
+    num_seeds: Annotated[Count, at_most(10_000)] | None = None
     """seeds to average over (default: 100 for Table 1, 10 for Table 2, else 1)"""
-    episodes: Count = 10_000
+    episodes: Annotated[Count, at_most(10**7)] = 10_000
     """training episodes; a greedy one follows each"""
     learning_rate: Share = 0.5
     """alpha"""
     gamma: Share = 0.99
     """the discount per move"""
-    workers: Count | None = None
+    workers: Annotated[Count, at_most(1024)] | None = None
     """processes (default: one per core)"""
     csv: str | None = None
     """also save the rows to this file"""

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import maze_env
 from maze_env import Group, Result, UserError
+from maze_env import _reports as reports
+
+from ._pool import outside_pool
 
 
 class Comparison(NamedTuple):
@@ -21,24 +24,29 @@ class Comparison(NamedTuple):
 
 
 def read(paths: Sequence[Path]) -> list[Result]:
-    files = maze_env.find_results(paths)
-    results = [result for file in files for result in maze_env.read_results(file)]
+    results = [
+        reports.without_episodes(result | {"outside_pool": outside_pool(result)})
+        for file in maze_env.find_results(paths)
+        for result in maze_env.read_results(file)
+    ]
     if not results:
         raise UserError(f"found no finished run in {', '.join(map(str, paths)) or 'no path'}")
     return results
 
 
-def compare(results: list[Result]) -> Comparison:
+def compare(
+    results: list[Result], methods: Sequence[str] = (), merge_versions: bool = False
+) -> Comparison:
     """Methods keep the labels and the order of their experiment, unless two would share a label."""
-    groups = maze_env.group_results(results)
-    firsts = [next(iter(group.runs.values())) for group in groups]
-    labels = [run.get("label", group.method) for run, group in zip(firsts, groups)]
-    if len({(group.maze, label) for group, label in zip(groups, labels)}) < len(groups):
-        labels = [group.method for group in groups]
-    if len({group.preset for group in groups}) > 1:
-        labels = [f"{label}, {group.preset}" for label, group in zip(labels, groups)]
+    groups = reports.choose_methods(maze_env.group_results(results, merge_versions), methods)
+    labels: list[Any] = [group.method if methods else group.first.get("label") for group in groups]
+    if None in labels or len({(g.maze, label) for g, label in zip(groups, labels)}) < len(groups):
+        labels = reports.scores.names_of(groups)
 
-    in_order = sorted(zip(firsts, labels), key=lambda pair: results.index(pair[0]))
+    place = {id(result): place for place, result in enumerate(results)}
+    in_order = [(group.first, label) for group, label in zip(groups, labels)]
+    if not methods:
+        in_order.sort(key=lambda pair: place[id(pair[0])])
     replayed = {label: "replay" in run for run, label in in_order}
     return Comparison(
         list(dict.fromkeys(group.maze for group in groups)),
@@ -47,7 +55,3 @@ def compare(results: list[Result]) -> Comparison:
         {(group.maze, label): group for group, label in zip(groups, labels)},
         maze_env.caveat(results),
     )
-
-
-def validation_curve(run: Result) -> dict[int, float]:
-    return {entry["step"]: entry["asr"] for entry in run["history"] if entry["split"] == "val"}

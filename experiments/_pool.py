@@ -33,8 +33,10 @@ def outside_pool(result: Result) -> float | None:
 
     An episode's last sequence is left out, since the goal or the step limit may have cut it.
     """
-    if "episodes" not in result or "decoder_path" not in result["args"]:
+    if "episodes" not in result or "decoder_path" not in result["args"] or "per" not in result:
         return result.get("outside_pool")
+    if not Path(result["args"]["decoder_path"] or maze_env.DECODER_PATH).exists():
+        return None
     eos, pool = len(maze_env.MOVES), _pool(result["args"]["decoder_path"]).tolist()
     known = {"".join(str(token) for token in tokens if token != eos) for tokens in pool}
     plans = [plan for episode in result["episodes"] for plan in episode["plans"][:-1]]

@@ -1,23 +1,19 @@
 """The figures of the docs, from results and the shipped decoder. Nothing here trains."""
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import tyro
-from matplotlib.figure import Figure
-from statsmodels.stats.weightstats import DescrStatsW
 from tyro.conf import Positional
 
 import maze_env
-from maze_env import Result, UserError
+from maze_env import UserError
+from maze_env import _reports as reports
 
-from ._comparison import compare, read, validation_curve
+from ._comparison import compare, read
 from ._pool import outside_pool
 
 if TYPE_CHECKING or __package__ == "experiments":
@@ -28,69 +24,36 @@ else:  # installed from the wheel
 _FIGURES, _RESULTS = Path("runs/figures"), Path("results")
 _MAIN = (_RESULTS / "main.runs.jsonl",)
 _ARROWS = "↑↓←→"
+_panels, _text = reports.figures.panels, reports.figures.literal
 
 
-@contextmanager
-def _panels(
-    out: Path, count: int, columns: int, size: tuple[float, float], caveat: str = ""
-) -> Iterator[list[Any]]:
-    """`count` axes of `size` inches, saved with one legend for all of them."""
-    columns = min(count, columns)
-    rows = math.ceil(count / columns)
-    figure = Figure((size[0] * columns, size[1] * rows + 0.4), layout="constrained")
-    panels = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
-    if caveat:
-        figure.suptitle(caveat)
-    yield panels
-    lines = {
-        label: line for axes in panels for line, label in zip(*axes.get_legend_handles_labels())
-    }
-    if lines:
-        across = max(
-            1, min(len(lines), int(figure.get_figwidth() * 11 / (max(map(len, lines)) + 7)))
-        )
-        figure.legend(
-            lines.values(), lines, loc="outside lower center", ncols=across, frameon=False
-        )
-    kind = out.suffix[1:].lower()
-    if kind not in figure.canvas.get_supported_filetypes():
-        raise UserError(f"--out must end in a picture's suffix, such as .png or .pdf, not {out}")
-    with maze_env.replacing(out) as file:
-        figure.savefig(file, format=kind, dpi=100, bbox_inches="tight")
-    print(f"Wrote {out}")
-
-
-def _text(words: str) -> str:
-    return words.replace("$", r"\$")  # a pair of them would start a formula
-
-
-def _band(runs: list[Result]) -> tuple[list[int], np.ndarray, np.ndarray, np.ndarray]:
-    """The steps, the mean validation ASR, and the ends of its 95% interval over the seeds."""
-    seeds = [validation_curve(run) for run in runs]
-    values = np.array([list(curve.values()) for curve in seeds])
-    mean = values.mean(0)
-    low, high = DescrStatsW(values).tconfint_mean() if len(runs) > 1 else (mean, mean)
-    return list(seeds[0]), mean, low.clip(0, 1), high.clip(0, 1)
-
-
-def curves(paths: Positional[tuple[Path, ...]] = _MAIN, out: Path = _FIGURES / "main.png") -> None:
-    """Validation ASR during training: the mean over the seeds, and its 95% interval.
+def curves(
+    paths: Positional[tuple[Path, ...]] = _MAIN,
+    out: Path = _FIGURES / "main.png",
+    score: str | None = None,
+    methods: tuple[str, ...] = (),
+    interval: reports.Interval = "t",
+    merge_versions: bool = False,
+) -> None:
+    """A logged score during training: the mean over the seeds, and its interval.
 
     Args:
         paths: exports, run folders, or folders above them
-        out: the picture to write
+        out: the picture to write, such as curves.png or curves.pdf
+        score: such as sgf, train/asr or losses/td_loss (default: validation ASR or return)
+        methods: the methods to show, in order; "GPS (tau=0.01)=Ours" renames one
+        interval: 95% by Student's t, the standard error, or 95% by bootstrap
+        merge_versions: average runs of a script even if it was edited between them
     """
-    found = compare(read(paths))
-    with _panels(out, len(found.mazes), 3, (3.7, 2.7), found.caveat) as panels:
-        for maze, axes in zip(found.mazes, panels):
-            for colour, method in enumerate(found.methods):
-                if runs := found.runs(maze, method):
-                    steps, mean, low, high = _band(runs)
-                    thousands = np.array(steps) / 1000
-                    axes.plot(thousands, mean, f"C{colour % 10}", label=_text(method))
-                    axes.fill_between(thousands, low, high, fc=f"C{colour % 10}", alpha=0.13)
-            axes.set(title=_text(maze), xlabel="Thousand moves", ylabel="Validation ASR")
-            axes.set(xlim=0, ylim=(0, 1.02))
+    found = compare(read(paths), methods, merge_versions)
+    if not found.methods:
+        raise UserError("these results are replays, which have no curves")
+    runs = {
+        maze: trained
+        for maze in found.mazes
+        if (trained := {m: seeds for m in found.methods if (seeds := found.runs(maze, m))})
+    }
+    reports.figures.draw_curves(runs, found.methods, out, score, interval, found.caveat)
 
 
 def mazes(out: Path = _FIGURES / "mazes.png") -> None:
@@ -121,9 +84,11 @@ def episodes(
     """
     found, name = compare(read(paths)), Path(env_id).name
     played = {method: runs[0] for method in found.methods if (runs := found.runs(name, method))}
-    if not played:
+    if not played or "example" not in next(iter(played.values())):
         raise UserError(f"there is no run on {name}; --env-id can be {', '.join(found.mazes)}")
     maze = maze_env.Maze(env_id)
+    if any("seed" in run["example"] for run in played.values()):
+        raise UserError("these runs slip or have wrappers; film one with evaluate.py --video")
     with _panels(out, len(played), 5, (2.2, 2.4), found.caveat) as panels:
         for (method, run), axes in zip(played.items(), panels):
             start, goal, distance, success, plans = map(
@@ -239,6 +204,8 @@ def everything(out: Path = _FIGURES) -> None:
     """
     for name in ("main", "hindsight", "replay", "actor-size", "reward", "train-size"):
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png")
+    for name in ("control", "continuous"):
+        curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png", interval="se")
     for draw in (mazes, episodes, novelty, tabular, latent):
         draw(out=out / f"{draw.__name__}.png")
 

@@ -169,9 +169,9 @@ def _floor(flags: list[str]) -> tuple[_Trace, float]:
     gps = _script("gps")
     args, tokens, sizes = gps.parse_args(flags), gps.Policy.tokens, Counter[int]()
 
-    def counted(policy: Any, obs: torch.Tensor) -> torch.Tensor:
+    def counted(policy: Any, obs: torch.Tensor, samples: int = 1) -> torch.Tensor:
         sizes[len(obs)] += 1
-        return tokens(policy, obs)
+        return tokens(policy, obs, samples)
 
     with mock.patch.object(gps.Policy, "tokens", counted):
         trace = _train("gps", flags)

@@ -7,20 +7,21 @@ import itertools
 import os
 import re
 import shlex
-import subprocess
+import shutil
 import sys
-import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import tyro
 from tqdm import tqdm
 
 import maze_env
 from maze_env import Count, Natural, UserError
+
+from ._jobs import Job, forget_files
+from ._launchers import on_cores, on_submitit, signals_interrupt
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Args:
     scripts: tuple[str, ...] = ("gps --use-gumbel",)
     """names or paths, each with flags of its own if needed: dqn "gps --use-gumbel" my_gps.py"""
     env_ids: tuple[str, ...] = ("16x16_corridors",)
-    """mazes or map files; `all` is the paper's nine"""
+    """mazes, map files or Gymnasium ids; `all` is the paper's nine mazes"""
     seeds: tuple[Natural, ...] = (1, 2, 3)
     """the seeds"""
     grid: tuple[str, ...] = ()
@@ -55,61 +56,47 @@ class Args:
     """time limit per Slurm job; one that reaches it is requeued and resumes"""
     dry_run: bool = False
     """print the commands that are left to run, and run nothing"""
-
-
-@dataclass
-class _Job:
-    command: list[str]
-    folder: Path
-    steps: float | None  # if the command sets the run's length
-    keep_resume: bool
-
-    def finished(self) -> bool:
-        try:
-            [result] = maze_env.read_results(self.folder / "test.json")
-        except (OSError, UserError):
-            return False
-        usual = maze_env.run_length(result["env_id"], result["preset"])
-        return result["step"] == (self.steps or usual)
-
-    def tidy(self) -> None:
-        if not self.keep_resume:
-            (self.folder / "resume.pt").unlink(missing_ok=True)
-
-    def __call__(self) -> bool:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / "log.txt").open("a") as log:
-            status = subprocess.run(self.command, stdout=log, stderr=log, check=False).returncode
-        if done := status == 0 and (self.folder / "test.json").exists():
-            self.tidy()
-        return done
-
-    def checkpoint(self) -> Any:
-        """submitit calls this when Slurm pre-empts the job or its time is up."""
-        from submitit.helpers import DelayedSubmission
-
-        return DelayedSubmission(self)
+    stale: Literal["stop", "redo", "keep"] = "stop"
+    """what to do about runs whose script, map or decoder has been edited since"""
 
 
 def _choices(entry: str) -> list[list[str]]:
     """'tau=0.1,0.2' is [['--tau', '0.1'], ['--tau', '0.2']]."""
     name, _, text = entry.partition("=")
-    name, values = name.strip(" -").replace("_", "-"), [value.strip() for value in text.split(",")]
+    name, values = name.strip(" -").replace("_", "-"), [value.strip() for value in _values(text)]
     if not name or not all(values):
         raise UserError(f"--grid takes flag=value,value,..., not {entry!r}")
     switches = {"true": [f"--{name}"], "false": [f"--no-{name}"]}
-    return [switches.get(value.lower()) or [f"--{name}", *_words(value)] for value in values]
+    return [switches.get(value.lower()) or [f"--{name}", *_value(name, value)] for value in values]
+
+
+def _values(text: str) -> list[str]:
+    """Split at commas, but not inside brackets or a value in quotes."""
+    piece = r"""(?:(?<![^ ,=])(?:"[^"]*"|'[^']*')|\[[^]]*]|\{[^}]*}|\([^)]*\)|[^,])*"""
+    return re.findall(rf"(?:^|,)({piece})", text)
+
+
+def _value(name: str, text: str) -> list[str]:
+    """A value is one word as it was typed, unless it is a list of numbers, or of name=value."""
+    if re.fullmatch(r"""("[^"]*"|'[^']*')(\s+("[^"]*"|'[^']*'))*""", text):
+        return _words(text)
+    if name == "env-kwargs" and not text.startswith("{"):
+        return re.split(r"\s+(?=\w+=)", text)
+    are_numbers = all(re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", word) for word in text.split())
+    return text.split() if are_numbers and name != "exp-name" else [text]
 
 
 def _words(text: str) -> list[str]:
     """Split at spaces, but keep a file's path whole, and its backslashes."""
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
     try:
-        return [text] if os.path.exists(text) else shlex.split(text.replace("\\", "\\\\"))
+        return [text] if os.path.exists(text) else list(lexer)
     except ValueError as error:
         raise UserError(f"cannot read {text!r}: {error}") from error
 
 
-def _job(script: str, env_id: str, seed: int, values: list[str], args: Args) -> _Job:
+def _job(script: str, env_id: str, seed: int, values: list[str], args: Args) -> Job:
     name, *flags = _words(script) or [""]
     shipped = Path(__file__).parents[1] / f"{name.removesuffix('.py')}.py"
     path = next(
@@ -136,7 +123,7 @@ def _job(script: str, env_id: str, seed: int, values: list[str], args: Args) -> 
 
     command = [sys.executable, str(path), *flags, "--env-id", env_id, "--seed", str(seed)]
     command += ["--num-threads", str(args.num_threads), "--run-dir", str(folder)]
-    return _Job(command, folder, steps, args.keep_resume)
+    return Job(command, folder, steps, args.keep_resume)
 
 
 def _flag_and_value(word: str) -> list[str]:
@@ -146,12 +133,12 @@ def _flag_and_value(word: str) -> list[str]:
     return [name.replace("_", "-"), *value]
 
 
-def _jobs(args: Args) -> list[_Job]:
+def _jobs(args: Args) -> list[Job]:
     mazes = [
         name for each in args.env_ids for name in (maze_env.MAZES if each == "all" else [each])
     ]
     grid = [sum(choice, []) for choice in itertools.product(*map(_choices, args.grid))]
-    jobs: dict[Path, _Job] = {}
+    jobs: dict[Path, Job] = {}
     for seed, maze, script, values in itertools.product(args.seeds, mazes, args.scripts, grid):
         job = _job(script, maze, seed, values, args)
         if jobs.setdefault(job.folder, job).steps != job.steps:
@@ -164,59 +151,49 @@ def folders(args: Args) -> list[Path]:
     return [job.folder for job in _jobs(args)]
 
 
-def _on_cores(jobs: list[_Job], args: Args) -> Iterator[tuple[_Job, bool]]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    pool = ThreadPoolExecutor(args.workers or max(1, (cores or 1) // args.num_threads))
-    try:
-        futures = {pool.submit(job): job for job in jobs}
-        for future in as_completed(futures):
-            yield futures[future], future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)  # after Ctrl-C, start no more
+def _settle_stale(jobs: list[Job], args: Args) -> list[Job]:
+    """Name the runs that today's files would not give. Return those that are to be done again."""
+    forget_files()
+    stale = [(job, files) for job in jobs if (files := job.edited())]
+    for job, files in stale:
+        maze_env.note(f"{job.folder} is stale: {' and '.join(files)} changed since")
+    if stale and args.stale == "stop":
+        advice = "add --stale redo to run them again, or --stale keep to leave them as they are"
+        if not args.dry_run:
+            raise UserError(f"{len(stale)} runs are stale; {advice}")
+        maze_env.note(advice)
+    return [job for job, _ in stale] if args.stale == "redo" else []
 
 
-def _on_submitit(jobs: list[_Job], args: Args) -> Iterator[tuple[_Job, bool]]:
-    try:
-        import submitit
-    except ImportError:
-        raise UserError(f"--launcher {args.launcher} needs: pip install submitit") from None
-    cluster = args.launcher.removeprefix("submitit-")
-    try:
-        executor = submitit.AutoExecutor(args.out / "submitit", cluster, slurm_max_num_timeout=100)
-    except RuntimeError as error:  # no Slurm here
-        raise UserError(str(error)) from error
-    executor.update_parameters(
-        name="protoseq",
-        timeout_min=args.minutes,
-        cpus_per_task=args.num_threads,
-        gpus_per_node=args.gpus,
-        mem_gb=args.memory_gb,
-        slurm_partition=args.partition,
-        slurm_array_parallelism=args.workers or 256,
-    )
-    waiting = list(zip(executor.submit_array(jobs), jobs, strict=True))
-    while waiting:
-        time.sleep(1)
-        for handle, job in [pair for pair in waiting if pair[0].done()]:
-            waiting.remove((handle, job))
-            yield job, handle.exception() is None and handle.result()
+def _set_aside(job: Job, out: Path) -> None:
+    """Beside the sweep's folder, where its tables do not find it."""
+    aside = Path(f"{out.resolve()}-stale")
+    aside.mkdir(exist_ok=True)
+    places = (aside / f"{job.folder.name}__{number}" for number in itertools.count(1))
+    place = shutil.move(job.folder, next(place for place in places if not place.exists()))
+    maze_env.note(f"moved {job.folder} to {place}")
 
 
 def main(args: Args) -> None:
     maze_env.check_ranges(args)
     jobs = _jobs(args)
-    left = [job for job in jobs if not job.finished()]
+    redo = _settle_stale(jobs, args)
+    left = [job for job in jobs if job in redo or not job.finished()]
     print(f"{len(jobs)} runs in {args.out}: {len(jobs) - len(left)} finished, {len(left)} to run")
     if args.dry_run:
         print(*(maze_env.shell_line(job.command) for job in left), sep="\n")
         return
+    for job in redo:
+        _set_aside(job, args.out)
     for job in jobs:
         if job.finished():
             job.tidy()
 
-    launch = _on_cores if args.launcher == "cores" else _on_submitit
-    outcomes = tqdm(launch(left, args), total=len(left), unit="run") if left else []
-    failed = [job for job, done in outcomes if not done]
+    failed = []
+    if left:
+        launch = on_cores if args.launcher == "cores" else on_submitit
+        with signals_interrupt(), closing(launch(left, args)) as outcomes:
+            failed = [job for job, done in tqdm(outcomes, total=len(left), unit="run") if not done]
     for job in failed:
         log = job.folder / "log.txt"
         tail = log.read_text(errors="replace").splitlines()[-5:] if log.exists() else []

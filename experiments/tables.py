@@ -6,23 +6,19 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 import tyro
 
 import maze_env
 from maze_env import Result, Table
+from maze_env import _reports as reports
 
-from ._comparison import compare, read, validation_curve
+from ._comparison import compare, read
 from ._pool import outside_pool, random_floor
 from ._published import PUBLISHED
 
-if TYPE_CHECKING or __package__ == "experiments":
-    import evaluate
-else:  # installed from the wheel
-    from .. import evaluate
-
 _DIGITS = {"asr": 3, "per": 3, "sgf": 2}
+_interval = reports.statistics.mean_and_interval
 
 
 @dataclass
@@ -36,6 +32,44 @@ class Args:
 
 
 def tables(results: list[Result]) -> list[Table]:
+    on_mazes = [result for result in results if "per" in result]
+    elsewhere = [result for result in results if "per" not in result]
+    return (_maze_tables(on_mazes) if on_mazes else []) + (
+        _return_tables(elsewhere) if elsewhere else []
+    )
+
+
+def _return_tables(results: list[Result]) -> list[Table]:
+    found = compare(results)
+    methods = found.methods + found.controls
+
+    def table(title: str, cell: Callable[[list[Result]], str]) -> Table:
+        rows = [
+            [env, *(cell(runs) if (runs := found.runs(env, m)) else "–" for m in methods)]
+            for env in found.mazes
+        ]
+        return Table(title, ["Environment", *methods], rows)
+
+    def number(value: float) -> str:
+        return f"{value:.2f}" if abs(value) < 10 else f"{value:.1f}"
+
+    def returns(runs: list[Result]) -> str:
+        decisions = fmean(run["moves_per_decision"] for run in runs)
+        return f"{number(fmean(run['return'] for run in runs))} ({decisions:.1f})"
+
+    def successes(runs: list[Result]) -> str:
+        return reports.scores.cell([run.get("asr") for run in runs], "asr")
+
+    return [
+        table("Mean test return (moves per decision)", returns),
+        table(
+            "Test return of each seed", lambda runs: ", ".join(number(r["return"]) for r in runs)
+        ),
+        *[table("Test ASR, with 95% intervals", successes)] * any("asr" in r for r in results),
+    ]
+
+
+def _maze_tables(results: list[Result]) -> list[Table]:
     found = compare(results)
 
     def table(title: str, methods: list[str], cell: Callable[[str, str], str]) -> Table:
@@ -58,22 +92,24 @@ def tables(results: list[Result]) -> list[Table]:
 
     def score(name: str, maze: str, method: str) -> str:
         values = [run[name] for run in found.runs(maze, method)]
-        return evaluate.mean_and_interval(values, _DIGITS[name]) + published(name, maze, method)
+        return reports.scores.cell(values, name) + published(name, maze, method)
 
     def all_scores(maze: str, method: str) -> str:
         return " / ".join(mean(name, maze, method) for name in _DIGITS)
 
     def speed(maze: str, method: str) -> str:
-        curves = [validation_curve(run) for run in found.runs(maze, method)]
-        return evaluate.mean_and_interval([fmean(c.values()) if c else None for c in curves], 3)
+        curves = [reports.curve(run, "asr") for run in found.runs(maze, method)]
+        return reports.scores.cell([fmean(c.values()) if c else None for c in curves], "asr")
 
     def novelty(maze: str, method: str) -> str:
-        return evaluate.mean_and_interval(list(map(outside_pool, found.runs(maze, method))), 2)
+        return _interval(list(map(outside_pool, found.runs(maze, method))), 2, share=True)
 
     def wins(maze: str, method: str) -> str:
         first, second = found.groups.get((maze, reference)), found.groups[maze, method]
-        counts = [counts for *_, counts in evaluate.paired_counts(first, second)] if first else []
-        leads = [b > c for _, b, c, _ in counts if evaluate.mcnemar_test(b, c)[2] < 0.05]
+        counts = (
+            [counts for *_, counts in reports.pairs.paired_counts(first, second)] if first else []
+        )
+        leads = [b > c for _, b, c, _ in counts if reports.statistics.mcnemar_test(b, c)[2] < 0.05]
         return f"{sum(leads)} : {len(leads) - sum(leads)}" if counts else "–"
 
     reference, *others = everything = found.methods + found.controls

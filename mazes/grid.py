@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 Walls = NDArray[np.bool_]
 Cell = tuple[int, int]
 MOVES = ((-1, 0), (1, 0), (0, -1), (0, 1))  # up, down, left, right
+MAX_SIDE = 1024
 
 
 def successors(walls: Walls) -> NDArray[np.intp]:

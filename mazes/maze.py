@@ -1,4 +1,4 @@
-"""A maze with its tasks and rules: what the environment and the scoring have in common."""
+"""A maze with its tasks and rules. It never changes, so many environments can share one."""
 
 import json
 import math
@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .errors import UserError
-from .files import digest
-from .grid import Walls, successors
-from .maps import MAX_SIDE, read_map, read_scenario
+from .grid import MAX_SIDE, successors
+from .maps import Map, read_map
 from .observations import Compact, Grid
+from .scenarios import read_scenario
 from .tasks import SPLITS, Splits, Task, longest_path, measure, split_pairs, split_tasks
+from .text import digest
 
 # The paper's nine, each with the range of its tasks' shortest paths (Table 1).
 MAZES = {
@@ -30,30 +31,31 @@ MAZES = {
 }
 
 
-def load_walls(maze: str | Path | ArrayLike) -> Walls:
-    """The walls of a built-in maze, a map file or an array."""
+def load_map(maze: str | Path | ArrayLike, wall_symbols: str | None = None) -> Map:
+    """A built-in maze, a map file or an array."""
     if isinstance(maze, str) and maze in MAZES:
         return read_map(Path(__file__).parent / "layouts" / f"{maze}.txt")
     if isinstance(maze, str | Path):
         if not Path(maze).is_file():
             raise UserError(f"{str(maze)!r} is neither a map file nor one of {', '.join(MAZES)}")
-        return read_map(maze)
+        return read_map(maze, wall_symbols)
     walls = np.asarray(maze)
     if walls.ndim != 2 or not np.isin(walls, (0, 1)).all() or max(walls.shape) > MAX_SIDE:
         raise UserError(f"walls must be a 2-D array of 0 and 1, at most {MAX_SIDE}x{MAX_SIDE}")
-    return walls.astype(bool)
+    return Map(walls.astype(bool))
 
 
 def maze_settings(args: dict[str, Any]) -> dict[str, Any]:
-    """Of a run's arguments, those that are keywords of `Maze`."""
-    return {name: args[name] for name in Maze.__init__.__kwdefaults__ or ()}
+    """Of these settings, those that are keywords of `Maze`."""
+    return {name: args[name] for name in Maze.__init__.__kwdefaults__ or () if name in args}
 
 
 class Maze:
     """The keywords are the flags of the same names. Cells are indices: row * width + column.
 
     `tasks` is a .scen file, which is split like the pairs of a map; or a list of (start, goal),
-    which stands for every split; or the three splits of a checkpoint.
+    which stands for every split; or a dict of the three splits. `marked` is the start and the goal
+    that the map file marks, if any; they are no part of the splits.
     """
 
     def __init__(
@@ -69,12 +71,17 @@ class Maze:
         train_size: int = 100,
         val_size: int = 100,
         test_size: int = 1000,
+        slip: float = 0.0,
+        wall_symbols: str | None = None,
     ) -> None:
         if observation not in ("compact", "grid"):
             raise UserError(f"observation must be compact or grid, not {observation!r}")
         if reward not in ("max-level", "map-size"):
             raise UserError(f"reward must be max-level or map-size, not {reward!r}")
-        self.walls = walls = load_walls(maze)
+        if not 0 <= slip <= 1:
+            raise UserError(f"slip must be from 0 to 1, not {slip}")
+        walls, self.marked = load_map(maze, wall_symbols)
+        self.walls, self.slip = walls, slip
         if walls.all():
             raise UserError("the map has no open cell")
         self.successor = successors(walls)
@@ -138,6 +145,9 @@ class Maze:
         """Fingerprints of the walls, and of the walls with all three splits."""
         walls = digest(repr(self.walls.shape).encode() + self.walls.tobytes())
         return {"walls_hash": walls, "maze_hash": digest(json.dumps([walls, self.splits]).encode())}
+
+    def __deepcopy__(self, memo: dict) -> "Maze":
+        return self
 
     def __str__(self) -> str:
         height, width = self.walls.shape

@@ -49,9 +49,8 @@ def copy_of(source, *edits, name="mine.py"):
 
 
 def train(name, *flags, **changes):
-    args = tiny_args(name, *flags, **changes)
-    import_module(name).train(args)
-    return Path(args.run_dir)
+    result = import_module(name).train(tiny_args(name, *flags, **changes))
+    return Path(result["args"]["run_dir"])
 
 
 def saved(folder):

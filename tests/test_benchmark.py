@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
+from mazes.video import write_gif
 from PIL import Image
 
 import maze_env
 from maze_env import Maze, MazeEnv, UserError
 from mazes.generate import generate
 from mazes.maze import load_walls
-from mazes.video import write_gif
 
 # Open cells, test tasks, Table 1's mean paths, the first train task and the first test task.
 TABLE = {

@@ -1,7 +1,7 @@
 """Run folders and their files: written whole or not at all, and checked when read."""
 
-import hashlib
 import itertools
+import json
 import os
 import pickle
 import re
@@ -15,13 +15,8 @@ from typing import IO, Any
 
 import torch
 
-from .errors import UserError
-
-FORMAT = 1  # of checkpoints, decoder files and test.json
-
-
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+from ._below import UserError, read_text
+from .upgrade import FORMAT, upgrade
 
 
 def lock(folder: Path) -> IO[str]:
@@ -96,17 +91,27 @@ def load(path: str | Path, kind: str) -> dict[str, Any]:
         raise UserError(f"{path} is damaged, or is not a {kind} file") from error
     if not isinstance(content, dict) or content.get("kind") != kind:
         raise UserError(f"{path} is not a {kind} file")
-    check_format(path, content)
-    return content
+    return upgrade(path, content)
 
 
-def check_format(path: str | Path, content: dict[str, Any]) -> None:
-    if content["format"] != FORMAT:
-        raise UserError(f"{path} has format {content['format']}; this version reads {FORMAT}")
+_RESULT_KEYS = {"algorithm": str, "preset": str, "env_id": str, "seed": int, "step": int}
+_RESULT_KEYS |= {"args": dict, "history": list}
 
 
-def read_text(path: str | Path) -> str:
+def load_results(path: Path) -> list[dict[str, Any]]:
+    """The one result of a test.json, or the many of an export."""
+    damaged = UserError(f"{path} is damaged, or is not the result of a run")
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text; save it as plain text in UTF-8") from error
+        text = read_text(path)
+        documents = text.splitlines() if path.suffix == ".jsonl" else [text]
+        results = [json.loads(document) for document in documents if document.strip()]
+    except ValueError as error:
+        raise damaged from error
+    if not results or not all(isinstance(each, dict) and "format" in each for each in results):
+        raise damaged
+    results = [upgrade(path, result) for result in results]
+    for result in results:
+        whole = all(isinstance(result.get(key), kind) for key, kind in _RESULT_KEYS.items())
+        if not whole or result.keys().isdisjoint(["asr", "return"]):
+            raise damaged
+    return results

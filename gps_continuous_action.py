@@ -1,0 +1,418 @@
+"""GPS for continuous actions. This extension is ours: the paper that gps.py cites leaves it open.
+
+The actor turns an observation into an embedding, a frozen decoder turns that into real actions and
+a length, and the critic values the whole sequence. B is the batch, L the longest sequence and D the
+size of an action. A sequence is [L, D + 1]: its actions, within ±1 and zero after its end, and a
+last column that is 1 after its end. docs/continuous.md has the results.
+"""
+
+import copy
+import itertools
+import random
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from gymnasium.spaces import Space
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+
+import maze_env
+from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size
+
+
+@dataclass
+class Args(maze_env.Args):
+    """Train GPS on an environment whose actions are a bounded Box."""
+
+    env_id: str = "Pendulum-v1"
+    """a Gymnasium id"""
+    preset: tyro.conf.Suppress[Literal["control"]] = "control"  # type: ignore[assignment]
+    val_frequency: Count = 10_000
+    """moves between two validations"""
+    val_size: Count = 20
+    """validation episodes"""
+    test_size: Count = 100
+    """test episodes"""
+
+    sequence_length: Length = 10
+    """the most moves in a sequence"""
+    decoder_steps: Count = 1500
+    """gradient steps of the decoder's training, with which a run begins"""
+    length_bonus: NonNegative = 0.003
+    """the policy prefers long sequences: each move adds this share of a sequence's value"""
+    one_move: bool = False
+    """a control: decide at every move, and use sequences only to explore"""
+    actor_layers: tuple[Size, ...] = (128, 128)
+    """the actor's hidden layers"""
+    critic_layers: tuple[Size, ...] = (128, 128)
+    """the critic's hidden layers"""
+    learning_rate: Positive = 2e-3
+    """the critic's learning rate"""
+    actor_learning_rate: Positive = 1e-3
+    """the actor's learning rate"""
+    gamma: Share = 0.99
+    """the discount"""
+    buffer_size: Count = 1_000_000
+    """transitions in the replay buffer"""
+    batch_size: Size = 128
+    """transitions per update"""
+    learning_starts: Natural = 1000
+    """moves before the first update"""
+    train_frequency: Count = 8
+    """moves per update of the critic"""
+    policy_frequency: Count = 2
+    """updates of the critic per update of the actor"""
+    tau: Share = 0.05
+    """how far a target network moves at each of its updates"""
+    target_network_frequency: Count = 8
+    """moves per update of the critic's target"""
+    actor_target_network_frequency: Count = 8
+    """moves per update of the actor's target"""
+    start_e: Share = 1.0
+    """epsilon at the start"""
+    end_e: Share = 0.05
+    """epsilon at the end"""
+    exploration_steps: Count = 20_000
+    """moves from start-e to end-e"""
+    exploration_noise: NonNegative = 0.1
+    """the standard deviation of the noise on the actor's actions, in training"""
+
+
+PRESETS = {"control": Args()}
+
+
+def make_env(args: Args) -> gymnasium.Env:
+    """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
+    return maze_env.make(args)
+
+
+def make_trunk(space: Space) -> tuple[nn.Module, int]:
+    """The CNN of B.1.1 for an image, nothing for a vector; and the number of its features."""
+    example = torch.as_tensor(space.sample()).float()[None]
+    if example.ndim != 4:
+        return nn.Flatten(), example.numel()
+    stride = maze_env.conv_stride(space)  # 1, unless the image has many pixels
+    cnn = nn.Sequential(
+        nn.Conv2d(example.shape[1], 16, 2, stride), nn.ReLU(),
+        nn.Conv2d(16, 32, 2, stride), nn.ReLU(),
+        nn.Conv2d(32, 64, 2, stride), nn.ReLU(),
+        nn.Flatten(),
+    )  # fmt: skip
+    return cnn, cnn(example).numel()
+
+
+def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(sizes[:-1]):
+        layers += [nn.Linear(inputs, outputs)] + ([nn.LayerNorm(outputs)] if norm else [])
+        layers += [nn.LeakyReLU(0.1, inplace=True)]
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
+
+
+class Actor(nn.Module):
+    """Observations to proto-sequences [B, latent_size] (Section 3.1)."""
+
+    def __init__(self, args: Args, space: Any, latent_size: int) -> None:
+        super().__init__()
+        self.trunk, features = make_trunk(space)
+        self.mlp = make_mlp(features, *args.actor_layers, latent_size, norm=True)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.mlp(self.trunk(obs.float()))
+
+
+def make_decoder(latent_size: int, length: int, columns: int) -> nn.Sequential:
+    """Proto-sequences [B, latent_size] to logits [B, length, columns], of actions and end."""
+    mlp = make_mlp(latent_size, 4 * latent_size, 4 * latent_size, length * columns, norm=True)
+    return nn.Sequential(mlp, nn.Unflatten(1, (length, columns)))
+
+
+def mask_after_end(actions: Tensor, end: Tensor) -> Tensor:
+    """Actions [B, L, D] and marks [B, L, 1] to sequences that end at their first mark."""
+    # The running product of "not yet ended", in logarithms: cumprod's backward pass stalls a GPU.
+    alive = (1 - end + 1e-12).log().cumsum(1).exp()
+    return torch.cat([actions * alive, 1 - alive], dim=2)
+
+
+def make_pool(size: int, length: int, action_size: int) -> Tensor:
+    """[size, L, D + 1]: sequences of a random length, made of one or two constant pieces."""
+    first, second = (torch.rand(2, size, 1, action_size) * 2.4 - 1.2).clamp(-1, 1)  # some at ±1
+    switch, end = torch.randint(1, length + 1, (2, size, 1, 1))
+    position = torch.arange(length)[:, None]
+    return mask_after_end(torch.where(position < switch, first, second), (position >= end).float())
+
+
+def train_decoder(policy: "Policy", pool: Tensor, steps: int) -> None:
+    """Train the decoder in a VAE on the pool, as Appendix E does for moves, and freeze it."""
+    size = policy.latent_size
+    encoder = make_mlp(pool[0].numel(), 4 * size, 4 * size, 2 * size, norm=True).to(pool.device)
+    weights = [*encoder.parameters(), *policy.decoder.requires_grad_(True).parameters()]
+    optimizer = torch.optim.Adam(weights, 3e-3, fused=True)
+    for _ in range(steps):
+        batch = pool[torch.randint(len(pool), (128,), device=pool.device)]
+        actions, ended = batch[:, :, :-1], batch[:, :, -1:]
+        mean, log_variance = encoder(batch.flatten(1)).chunk(2, dim=1)
+        logits = policy.decoder(mean + (log_variance / 2).exp() * torch.randn_like(mean))
+        action_loss = ((logits[:, :, :-1].tanh() - actions) ** 2 * (1 - ended)).sum(2).mean()
+        end_loss = F.binary_cross_entropy_with_logits(logits[:, :, -1:], ended * 0.9 + 0.05)
+        kl = (mean**2 + log_variance.exp() - 1 - log_variance).sum(1).mean() / 2
+        optimizer.zero_grad()
+        (action_loss + end_loss + 1e-3 * kl).backward()
+        optimizer.step()
+    policy.decoder.requires_grad_(False).zero_grad()
+
+
+class Policy(nn.Module):
+    """The actor and the frozen decoder (Section 3.2): observations to sequences."""
+
+    def __init__(self, args: Args, observation_space: Space, action_space: Any) -> None:
+        super().__init__()
+        [action_size] = action_space.shape
+        self.latent_size = max(16, 3 * action_size)  # room for two actions, a switch and an end
+        self.actor = Actor(args, observation_space, self.latent_size)
+        self.decoder = make_decoder(self.latent_size, args.sequence_length, action_size + 1)
+        self.decoder.requires_grad_(False)
+        self.limits = nn.Buffer(torch.full((args.sequence_length, 1), 1e9 * args.one_move))
+        self.limits[0] = -1e9  # added to the end's logits, it rules out the empty sequence
+
+    def sequences(self, obs: Tensor) -> Tensor:
+        """[B, L, D + 1]. The end is sampled, with the gradient of its chance (straight-through)."""
+        logits = self.decoder(self.actor(obs))
+        soft = (logits[:, :, -1:] + self.limits).sigmoid()
+        hard = (torch.rand_like(soft) < soft).float()
+        return mask_after_end(logits[:, :, :-1].tanh(), hard + (soft - soft.detach()))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """[B, L, D]: the actions to execute, at least one each, padded with NaN."""
+        sequences = self.sequences(obs)
+        return sequences[:, :, :-1].masked_fill(sequences[:, :, -1:] > 0.5, torch.nan)
+
+
+class Critic(nn.Module):
+    """Q(s, A): observations and sequences [B, L, D + 1] to values [B] (Section 3.3)."""
+
+    def __init__(self, args: Args, observation_space: Space, action_space: Any) -> None:
+        super().__init__()
+        self.length_bonus = args.length_bonus
+        self.trunk, features = make_trunk(observation_space)
+        features += args.sequence_length * (action_space.shape[0] + 1)
+        self.mlp = make_mlp(features, *args.critic_layers, 1, norm=True)
+
+    def forward(self, obs: Tensor, sequences: Tensor) -> Tensor:
+        features = self.trunk(obs.float())
+        return self.mlp(torch.cat([features, sequences.flatten(-2)], dim=-1)).squeeze(-1)
+
+    def preference(self, obs: Tensor, sequences: Tensor) -> Tensor:
+        """What a policy maximises: Q(s, A), and a small bonus for each move of A."""
+        q, moves = self(obs, sequences), (1 - sequences[..., -1]).sum(-1)
+        return q + self.length_bonus * q.detach().abs() * moves
+
+
+class Batch(NamedTuple):
+    obs: Tensor
+    action: Tensor
+    reward: Tensor
+    discount: Tensor  # the weight of the next value: 0 at an episode's end, but not at a time limit
+    next_obs: Tensor
+
+
+@torch.no_grad()
+def td_target(batch: Batch, target_policy: Policy, target_critic: Critic) -> Tensor:
+    """y = R(A) + gamma^n Q_target(s', PSD(Actor_target(s'))), where A has n moves."""
+    next_value = target_critic(batch.next_obs, target_policy.sequences(batch.next_obs))
+    return batch.reward + batch.discount * next_value
+
+
+def actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
+    """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder."""
+    return -critic.preference(obs, policy.sequences(obs)).mean()
+
+
+class ReplayBuffer:
+    """A ring of transitions, one tensor per field of `Batch`, on the training device."""
+
+    def __init__(self, size: int, space: Space, action_shape: tuple, device: torch.device) -> None:
+        obs, number = torch.as_tensor(space.sample()), torch.zeros(())
+        row = Batch(obs, torch.zeros(action_shape), number, number, obs)
+        self.columns = [x.new_zeros(size, *x.shape, device=device) for x in row]
+        self.size, self.added, self.device = size, 0, device
+
+    def add(self, transitions: list[tuple]) -> None:
+        transitions = transitions[-self.size :]
+        rows = torch.arange(self.added, self.added + len(transitions), device=self.device)
+        for column, values in zip(self.columns, zip(*transitions), strict=True):
+            column[rows % self.size] = torch.from_numpy(np.array(values)).to(column)
+        self.added += len(transitions)
+
+    def sample(self, batch_size: int) -> Batch:
+        rows = torch.randint(min(self.added, self.size), (batch_size,), device=self.device)
+        return Batch(*(column.index_select(0, rows) for column in self.columns))
+
+    def state_dict(self) -> dict[str, Any]:  # without a copy, a slice is saved with all rows
+        return {"added": self.added, "columns": [x[: self.added].clone() for x in self.columns]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.added = state["added"]
+        for column, saved in zip(self.columns, state["columns"], strict=True):
+            column[: len(saved)] = saved
+
+
+def spans(length: int, args: Args) -> list[tuple[int, int]]:
+    """The slices of a sequence that are replayed, each once (Section 3.4)."""
+    chosen = {(i, i + 1) for i in range(length)}
+    if not args.one_move:
+        chosen.update((0, j) for j in range(1, length + 1))
+        chosen.update((i, length) for i in range(1, length))
+    return sorted(chosen)
+
+
+def subsequences(
+    sequence: np.ndarray, states: list, rewards: list, terminated: bool, args: Args
+) -> list[tuple]:
+    """The transitions of a planned sequence, whose executed moves led through `states`."""
+    transitions, made = [], len(rewards)
+    # A slice that reaches past the episode's end gets that outcome. Were it left out, it would be
+    # stored only when it survives, and its value would never see the end. A time limit cuts it.
+    for i, j in spans(len(sequence) if terminated else made, args):
+        if i < made:
+            reward = 0.0  # R(A) = r_0 + gamma r_1 + gamma^2 r_2 + ..., summed from the end
+            for later in reversed(rewards[i:j]):
+                reward = later + args.gamma * reward
+            ended = terminated and j >= made
+            discount = 0.0 if ended else args.gamma ** (j - i)
+            action = np.zeros((args.sequence_length, sequence.shape[1] + 1), np.float32)
+            action[: j - i, :-1], action[j - i :, -1] = sequence[i:j], 1
+            transitions.append((states[i], action, reward, discount, states[min(j, made)]))
+    return transitions
+
+
+@torch.inference_mode()
+def play_episode(
+    env: Any, policy: Policy, pool: Tensor, epsilon: float, args: Args, device: torch.device
+) -> tuple[list[tuple], list[int]]:
+    """Return the episode's transitions, and the number of moves of each decision."""
+    transitions, lengths = [], []
+    obs, _ = env.reset()
+    terminated = truncated = False
+    while not (terminated or truncated):
+        if random.random() < epsilon:
+            rows = pool[random.randrange(len(pool))].numpy()
+        else:
+            rows = policy.sequences(torch.as_tensor(obs[None], device=device))[0].cpu().numpy()
+            rows[:, :-1] += args.exploration_noise * np.random.randn(rows.shape[1] - 1)
+        sequence = rows[rows[:, -1] < 0.5, :-1].clip(-1, 1)
+
+        states, rewards = [obs], []
+        for move in sequence:
+            obs, reward, terminated, truncated, _ = env.step(move)
+            states.append(obs)
+            rewards.append(reward)
+            if terminated or truncated:
+                break
+        transitions += subsequences(sequence, states, rewards, terminated, args)
+        lengths.append(len(rewards))
+    return transitions, lengths
+
+
+@torch.no_grad()
+def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
+    for target, online in pairs:
+        target.lerp_(online, tau)
+
+
+def train(args: Args) -> maze_env.Result:
+    """One whole run. It returns what it writes to test.json."""
+    args = maze_env.resolve(args, PRESETS)
+    env = maze_env.continuous(make_env(args))
+    spaces = env.observation_space, env.action_space
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    env.reset(seed=args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    torch.set_num_threads(args.num_threads)
+    torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
+    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+    sizes = args.buffer_size, args.batch_size, [args.actor_layers, args.critic_layers]
+    maze_env.check_sizes(spaces[0], device, *sizes)
+
+    pool = make_pool(20_000, args.sequence_length, env.action_space.shape[0])
+    policy, critic = Policy(args, *spaces).to(device), Critic(args, *spaces).to(device)
+    train_decoder(policy, pool.to(device), args.decoder_steps)
+    target_policy, target_critic = copy.deepcopy((policy, critic))
+    actor_pairs = list(zip(target_policy.actor.parameters(), policy.actor.parameters()))
+    critic_pairs = list(zip(target_critic.parameters(), critic.parameters()))
+
+    actor_weights = list(policy.actor.parameters())
+    actor_optimizer = torch.optim.Adam(actor_weights, args.actor_learning_rate, fused=True)
+    critic_optimizer = torch.optim.Adam(critic.parameters(), args.learning_rate, fused=True)
+    buffer = ReplayBuffer(args.buffer_size, spaces[0], pool.shape[1:], device)
+
+    def update_critic(batch: Batch) -> dict[str, Tensor]:
+        """One step on the critic's loss, (Q(s, A) - y)^2."""
+        q = critic(batch.obs, batch.action)
+        loss = F.mse_loss(q, td_target(batch, target_policy, target_critic))
+        critic_optimizer.zero_grad()
+        loss.backward()
+        critic_optimizer.step()
+        return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
+
+    def update_actor(obs: Tensor) -> dict[str, Tensor]:
+        loss = actor_loss(obs, policy, critic)
+        actor_optimizer.zero_grad()
+        loss.backward(inputs=actor_weights)
+        actor_optimizer.step()
+        return {"actor_loss": loss.detach()}
+
+    name = "GPS-C1" if args.one_move else "GPS-C"
+    run = maze_env.Run(args, env, name, target_policy, make_env)
+    step = run.resume(
+        policy=policy, critic=critic, target_policy=target_policy, target_critic=target_critic,
+        actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, buffer=buffer,
+    )  # fmt: skip
+    writer = SummaryWriter(run.dir, purge_step=step + 1)
+    writer.add_text("args", str(args), step + 1)
+    losses: dict[str, Tensor] = {}
+
+    while step < run.total_timesteps:
+        epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
+        transitions, lengths = play_episode(env, policy, pool, epsilon, args, device)
+        buffer.add(transitions)
+
+        for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
+            step += 1
+            if step > args.learning_starts:
+                if step % args.train_frequency == 0:
+                    batch = buffer.sample(args.batch_size)
+                    losses |= update_critic(batch)
+                    if step % (args.train_frequency * args.policy_frequency) == 0:
+                        losses |= update_actor(batch.obs)
+                if step % args.target_network_frequency == 0:
+                    soft_update(critic_pairs, args.tau)
+                if step % args.actor_target_network_frequency == 0:
+                    soft_update(actor_pairs, args.tau)
+            if step % 1000 == 0:
+                writer.add_scalar("charts/episodic_return", np.mean(env.return_queue), step)
+                writer.add_scalar("charts/episodic_length", np.mean(env.length_queue), step)
+                writer.add_scalar("charts/sequence_length", np.mean(lengths), step)
+                writer.add_scalar("charts/SPS", run.steps_per_second(step), step)
+                for name, loss in losses.items():
+                    writer.add_scalar(f"losses/{name}", loss.item(), step)
+        run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
+    return run.finish(step, writer)
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    preset, argv = maze_env.read_preset(PRESETS, argv)
+    return tyro.cli(Args, args=argv, default=preset)
+
+
+if __name__ == "__main__":
+    args = parse_args()
+    with maze_env.short_errors(args):
+        train(args)

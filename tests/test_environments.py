@@ -1,0 +1,255 @@
+"""The scripts on environments that are no mazes."""
+
+import json
+import random
+from collections import defaultdict
+from importlib import import_module
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+import toy_envs
+from conftest import BOTH_PRESETS, assert_same_training, tiny_args, train
+from PIL import Image
+
+import evaluate
+import gps
+import gps_continuous_action as continuous
+import gps_her
+import gps_pretrain_decoder as pretrain
+import maze_env
+import temporl
+from maze_env import UserError
+
+CPU = torch.device("cpu")
+CONTINUOUS = "gps_continuous_action"
+
+
+def run(name, env_id="toy_envs:Habits-v0", *flags, **keywords):
+    args = tiny_args(
+        name, "--env-id", env_id, "--total-timesteps", 200, *flags, env_kwargs=keywords
+    )
+    return import_module(name).train(args)
+
+
+def assert_replays_without_us(result, **keywords):
+    env = gymnasium.make(result["env_id"], disable_env_checker=True, **keywords)
+    for episode in result["episodes"]:
+        env.unwrapped.reset(seed=episode["seed"])
+        steps = [env.unwrapped.step(action) for plan in episode["plans"] for action in plan]
+        assert sum(step[1] for step in steps) == pytest.approx(episode["return"], rel=1e-4)
+        assert not any(step[2] for step in steps[:-1])
+        assert episode.get("success", False) == steps[-1][4].get("is_success", False)
+    plans = [plan for episode in result["episodes"] for plan in episode["plans"]]
+    assert result["return"] == pytest.approx(np.mean([e["return"] for e in result["episodes"]]))
+    assert result["moves_per_decision"] == pytest.approx(sum(map(len, plans)) / len(plans))
+
+
+@pytest.mark.parametrize("name", BOTH_PRESETS)
+@pytest.mark.parametrize("observation", list(toy_envs.OBSERVATIONS)[:-2])
+def test_every_kind_of_observation(name, observation):
+    result = run(name, observation=observation)
+    assert result["preset"] == "control" and not result["args"]["clamp_targets"]
+    assert [e["seed"] for e in result["episodes"]] == list(range(20_000, 20_008))
+    assert result["asr"] == np.mean([e["success"] for e in result["episodes"]])
+    assert_replays_without_us(result, observation=observation)
+
+
+@pytest.mark.parametrize(
+    ("observation", "value", "expected"),
+    [
+        ("float64", [250, 1000], [-0.5, 1]),
+        ("huge bounds", [[1, 2], [3, 4]], [1, 2, 3, 4]),
+        ("discrete", 1, [0, 0, 1]),
+        ("multi", [1, 0], [0, 1, 1, 0, 0]),
+        ("nested", {"a": [0.75], "b": {"c": 0, "d": "hi"}}, [0.5, 1, 0]),
+        ("image", np.full((5, 6, 3), [7, 8, 9]), np.full((6, 5, 3), [7, 8, 9]).T),
+        (
+            "image and number",
+            {"a": np.full((2, 5, 5), 0.5), "b": 1},
+            np.full((5, 5, 4), [0.5, 0.5, 0, 1]).T,
+        ),
+    ],
+)
+def test_observations_by_hand(observation, value, expected):
+    env = maze_env.make(gps.Args("toy_envs:Habits-v0", env_kwargs={"observation": observation}))
+    env.unwrapped.obs = value
+    assert env.reset()[0].tolist() == np.asarray(expected).tolist()
+
+
+def test_an_environment_that_draws_from_the_global_streams_replays():
+    assert_replays_without_us(run("gps", shared_chance=True), shared_chance=True)
+
+
+def test_an_endless_environment_gets_a_step_limit(capsys):
+    for flags, limit in ([], 1000), (["--step-limit", 7, "--run-dir", "short"], 7):
+        result = run(
+            "dar", "toy_envs:Habits-v0", "--test-size", 1, "--val-size", 1, *flags, ends=False
+        )
+        assert sum(map(len, result["episodes"][0]["plans"])) == limit
+    assert capsys.readouterr().err.count("--step-limit defaults to 1000") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "env_id"),
+    [(name, "CartPole-v1") for name in BOTH_PRESETS]
+    + [(CONTINUOUS, "Pendulum-v1"), ("gps", "maze_env:RandomMaze-v0")],
+)
+def test_resume_replay_and_the_best_by_return(name, env_id):
+    flags = ["--env-id", env_id, "--step-limit", 30]
+    train(name, *flags, total_timesteps=400)
+    assert_same_training(train(name, *flags), train(name, *flags, run_dir="alone"))
+    result = json.loads(Path("run/test.json").read_text())
+    assert_replays_without_us(result)
+    assert ("asr" in result) == ("Maze" in env_id)
+    val = {e["step"]: e["return"] for e in result["history"] if e["split"] == "val"}
+    assert val[result["best_step"]] == max(val.values())
+    [again] = evaluate.collect(evaluate.Args((Path("run"),), replay=True))
+    assert again["episodes"] == result["episodes"]
+
+
+def test_returns_are_compared_and_filmed(capsys):
+    pytest.importorskip("pygame")
+    results = [
+        run(n, "CartPole-v1", "--run-dir", f"runs/{n}", "--capture-video") for n in ("gps", "dqn")
+    ]
+    assert Image.open("runs/gps/test.gif").n_frames > 10
+    evaluate.main(evaluate.Args((Path("runs"),), "csv"))
+    out = capsys.readouterr().out
+    difference = results[0]["return"] - results[1]["return"]
+    assert "McNemar" not in out and f",{difference:.2f}," in out.split("Wilcoxon")[1]
+
+
+def test_minigrid(capsys):
+    pytest.importorskip("minigrid")
+    assert_replays_without_us(run("dqn", "minigrid:MiniGrid-Empty-5x5-v0", "--val-size", 1))
+    assert capsys.readouterr().err.count("left out: mission") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "keywords", "message"),
+    [
+        ("gps", "Cartpole-v1", {}, "did you mean CartPole-v1"),
+        ("gps", "16x16_corridor", {}, "did you mean 16x16_corridors"),
+        ("gps", "no_such_package:A-v0", {}, "needs the module no_such_package"),
+        ("gps", "Pendulum-v1", {}, "continuous; use gps_continuous_action.py"),
+        ("dqn", "CartPole-v1 --slip 0.1", {}, "--slip is for mazes"),
+        ("dqn", "CartPole-v1 --preset paper", {}, "for the paper's mazes"),
+        ("dqn", "CartPole-v1", {"colour": 1}, "unexpected keyword argument 'colour'$"),
+        ("gps_her", "CartPole-v1", {}, "hindsight goals need one of our mazes"),
+        (CONTINUOUS, "CartPole-v1", {}, "discrete; use gps.py"),
+        (CONTINUOUS, "8x8", {}, "discrete; use gps.py"),
+        (CONTINUOUS, "Habits-v0", {"action": "unbounded"}, "unbounded"),
+        ("dqn", "Habits-v0", {"action": "several"}, "must be Discrete"),
+        ("dqn", "Habits-v0", {"observation": "text"}, "observations must be Box"),
+        ("dqn", "Habits-v0 --buffer-size 1e6", {"observation": "film"}, "lower --buffer-size"),
+        ("dqn", "Habits-v0 --capture-video", {}, "render_mode"),
+        ("gps", "Habits-v0", {"action": "many"}, "gps_pretrain_decoder.py --num-actions 11"),
+    ],
+)
+def test_bad_input_gets_one_line(name, words, keywords, message):
+    with pytest.raises(UserError, match=message) as error:
+        run(name, *words.split(), **keywords)
+    assert "\n" not in str(error.value) and not list(Path().iterdir())
+
+
+def test_a_decoder_for_more_actions():
+    pretrain.train(pretrain.Args(num_actions=11, steps=5, output="d.pt"))
+    result = run("gps", "Habits-v0", "--decoder-path", "d.pt", action="many")
+    assert_replays_without_us(result, action="many")
+
+
+def test_env_kwargs_as_people_type_them():
+    expected = {"a": False, "b": "4x4", "c": [1, 2]}
+    for words in ["a=False", "b=4x4", "c=[1,2]"], [json.dumps(expected)]:
+        assert gps.parse_args(["--env-kwargs", *words, "--seed", "2"]).env_kwargs == expected
+
+
+# Replay under chance. On the ledge, with gamma 0.5, the first state is worth 1 + 4 / 4 = 2 whatever
+# is planned. Spans taken from the executed moves would give 3 for one move, or for two.
+
+
+def mean_targets(transitions, length_of):
+    targets = defaultdict(list)
+    for obs, action, reward, discount, _ in transitions:
+        targets[int(obs.argmax()), length_of(action)].append(reward + discount * 4)
+    return {key: np.mean(values) for key, values in targets.items()}
+
+
+def ledge(script, **settings):
+    args = script.Args(env_id="Ledge-v0", gamma=0.5, **settings)
+    env = maze_env.discrete(script.make_env(args))
+    random.seed(0), env.reset(seed=0)
+    return args, env, script.Policy(args, env.observation_space, env.action_space)
+
+
+EXACT = {(0, 1): 2, (0, 2): 2, (0, 3): 2, (1, 1): 4, (1, 2): 4}
+
+
+def test_gps_replay_is_sound_under_chance():
+    args, env, policy = ledge(gps)
+    episodes = [gps.play_episode(env, policy, [[0, 1, 0]], 1, args, CPU)[0] for _ in range(2000)]
+    found = mean_targets(sum(episodes, []), lambda action: 10 - action.count(2))
+    assert found == pytest.approx(EXACT, abs=0.06)
+
+
+def test_temporl_replay_is_sound_under_chance():
+    args, env, policy = ledge(temporl, max_skip=3)
+    episodes = [temporl.play_episode(env, policy, 1, args, CPU)[1] for _ in range(4000)]
+    found = mean_targets(sum(episodes, []), lambda action: action[1] + 1)
+    assert found == pytest.approx(EXACT | {(1, 3): 4}, abs=0.08)
+
+
+def test_continuous_replay_is_sound_under_chance():
+    args, plan, stored = continuous.Args(gamma=0.5), np.ones((3, 1)), []
+    for rewards in [1], [1, 4]:  # the two outcomes, equally likely
+        stored += continuous.subsequences(plan, np.eye(3), rewards, True, args)
+    assert mean_targets(stored, lambda action: 10 - action[:, -1].sum()) == EXACT
+
+
+def test_hindsight_replay_is_sound_under_chance():
+    """Next to the goal, a move that always slips arrives one time in four, and else bumps."""
+    env = maze_env.MazeEnv([[0, 0]], tasks=[((0, 0), (0, 1))], slip=1, step_limit=500)
+    args = gps_her.Args(gamma=0.5, decision_cost=0)
+    policy = gps_her.Policy(args, env.observation_space, env.action_space)
+    random.seed(0), env.reset(seed=0)
+    episodes = [gps_her.play_episode(env, policy, [[3, 3]], 1, args, CPU)[0] for _ in range(2000)]
+    path, action, goal, _ = map(np.array, zip(*sum(episodes, [])))
+    _, action, reward, discount, _ = gps_her.relabel(path, action, goal, env.maze, args)
+    value = (1 / 4 - 3 * 3 / 4) / (1 - 0.5 * 3 / 4)
+    for moves in 1, 2:
+        targets = (reward + discount * value)[(action != 4).sum(1) == moves]
+        assert targets.mean() == pytest.approx(value, abs=0.1)
+
+
+# Continuous actions
+
+
+def test_any_box_of_actions():
+    result = run(CONTINUOUS, action="box")
+    assert_replays_without_us(result, action="box")
+    assert np.shape(result["episodes"][0]["plans"][0][0]) == (2, 1)
+
+
+def test_continuous_sequences_end_at_their_first_mark():
+    actions, end = (
+        torch.tensor([[[0.1], [0.2], [0.3], [0.4]]]),
+        torch.tensor([[[0.0], [0], [1], [0]]]),
+    )
+    expected = torch.tensor([[[0.1, 0], [0.2, 0], [0, 1], [0, 1]]])
+    torch.testing.assert_close(continuous.mask_after_end(actions, end), expected)
+
+
+def test_the_control_decides_at_every_move():
+    result = run(CONTINUOUS, "Dial-v0", "--one-move")
+    assert (result["algorithm"], result["moves_per_decision"]) == ("GPS-C1", 1)
+
+
+def test_it_learns_to_match_the_dial():
+    """Random actions earn 3.3, and the best constant one 5."""
+    flags = "--total-timesteps 5000 --decoder-steps 300 --exploration-steps 2000 --gamma 0.5"
+    flags += " --train-frequency 4 --batch-size 64 --actor-layers 64 --critic-layers 64 64"
+    flags += " --buffer-size 20000 --val-frequency 1000 --test-size 30"
+    assert run(CONTINUOUS, "Dial-v0", *flags.split())["return"] > 8
