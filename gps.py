@@ -97,10 +97,10 @@ class Args(maze_env.DecoderArgs):
     """sampled sequences per decision, of which the critic picks one"""
     single_moves: bool = False
     """let the critic pick from the single moves too, when acting and in the TD target"""
-    length_bonus: NonNegative = 0.0
-    """the policy prefers long sequences: each move adds this share of a sequence's value"""
     decision_cost: NonNegative = 0.0
     """subtracted from the reward of each replayed sequence, so that long ones pay"""
+    relative_cost: bool = False
+    """count that cost in units of the values' spread, which is 0 until a reward is found"""
 
 
 PRESETS = {
@@ -114,12 +114,14 @@ PRESETS = {
     ),
     "best": Args(
         preset="best", use_gumbel=True, num_samples=8, single_moves=True,
-        weight_decay=0.0, buffer_size=300_000, end_e=0.3,
+        decision_cost=0.08, relative_cost=True, weight_decay=0.0, buffer_size=300_000, end_e=0.3,
     ),
     "control": Args(
         preset="control", val_frequency=10_000, val_size=50, test_size=100, clamp_targets=False,
-        layer_norm=True, weight_decay=0.0, end_e=0.05, exploration_steps=10_000,
-        buffer_size=300_000, num_samples=8, single_moves=True, length_bonus=0.003,
+        layer_norm=True, weight_decay=0.0, buffer_size=300_000, exploration_steps=20_000,
+        num_samples=8, single_moves=True, decision_cost=0.025, relative_cost=True,
+        train_frequency=8, policy_frequency=4,
+        target_network_frequency=8, actor_target_network_frequency=8,
     ),
 }  # fmt: skip
 
@@ -266,7 +268,7 @@ class Policy(nn.Module):
         if self.critic is None:
             return self.tokens(obs)
         tokens = self.candidates(obs, self.args.num_samples)
-        values = self.critic.preference(obs, F.one_hot(tokens, self.eos + 1))
+        values = self.critic(obs, F.one_hot(tokens, self.eos + 1))
         return tokens.take_along_dim(values.argmax(1)[:, None, None], dim=1).squeeze(1)
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -281,7 +283,6 @@ class Critic(nn.Module):
 
     def __init__(self, args: Args, observation_space: Space, action_space: Any) -> None:
         super().__init__()
-        self.length_bonus = args.length_bonus
         self.trunk, features = make_trunk(observation_space)
         features += args.sequence_length * (int(action_space.n) + 1)
         self.mlp = make_mlp(features, *args.critic_layers, 1, norm=args.layer_norm)
@@ -293,11 +294,6 @@ class Critic(nn.Module):
         if one_hot.ndim == 4:  # [B, N, L, T]: N candidates for each observation
             features = features[:, None].expand(-1, one_hot.shape[1], -1)
         return self.mlp(torch.cat([features, one_hot.flatten(-2).float()], dim=-1)).squeeze(-1)
-
-    def preference(self, obs: Tensor, one_hot: Tensor) -> Tensor:
-        """What a policy maximises: Q(s, A), and in GPS+ a small bonus for each move of A."""
-        q, moves = self(obs, one_hot), (1 - one_hot[..., -1]).sum(-1)
-        return q + self.length_bonus * q.detach().abs() * moves
 
 
 class Batch(NamedTuple):
@@ -313,13 +309,14 @@ def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, args: 
     """y = R(A) + gamma^n Q_target(s', PSD(Actor_target(s'))), where A has n moves."""
     next_action = F.one_hot(target_policy.candidates(batch.next_obs), target_policy.eos + 1)
     next_value = target_critic(batch.next_obs, next_action).amax(1)  # of one candidate in the paper
-    target = batch.reward - args.decision_cost + batch.discount * next_value
+    cost = args.decision_cost * (next_value.std(correction=0) if args.relative_cost else 1)
+    target = batch.reward - cost + batch.discount * next_value
     return target.clamp(max=1) if args.clamp_targets else target
 
 
 def actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
     """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder."""
-    return -critic.preference(obs, policy.one_hot(obs)).mean()
+    return -critic(obs, policy.one_hot(obs)).mean()
 
 
 class ReplayBuffer:
@@ -470,7 +467,8 @@ def train(args: Args) -> maze_env.Result:
 
         update_critic, update_actor = CudaGraphModule(update_critic), CudaGraphModule(update_actor)
 
-    name = ("GPS" if args.use_gumbel else "GPS-D") + "+" * bool(policy.critic or args.decision_cost)
+    plus = "+" if policy.critic or args.decision_cost else ""
+    name = f"GPS{plus}" if args.use_gumbel else f"GPS-D{plus}"
     run = maze_env.Run(args, env, name, target_policy, make_env)
     step = run.resume(
         policy=policy, critic=critic, target_policy=target_policy, target_critic=target_critic,

@@ -43,8 +43,8 @@ class Args(maze_env.Args):
     """the most moves in a sequence"""
     decoder_steps: Count = 1500
     """gradient steps of the decoder's training, with which a run begins"""
-    length_bonus: NonNegative = 0.003
-    """the policy prefers long sequences: each move adds this share of a sequence's value"""
+    decision_cost: NonNegative = 0.025
+    """subtracted from each replayed sequence's reward, in units of the values' spread"""
     one_move: bool = False
     """a control: decide at every move, and use sequences only to explore"""
     actor_layers: tuple[Size, ...] = (128, 128)
@@ -198,7 +198,6 @@ class Critic(nn.Module):
 
     def __init__(self, args: Args, observation_space: Space, action_space: Any) -> None:
         super().__init__()
-        self.length_bonus = args.length_bonus
         self.trunk, features = make_trunk(observation_space)
         features += args.sequence_length * (action_space.shape[0] + 1)
         self.mlp = make_mlp(features, *args.critic_layers, 1, norm=True)
@@ -206,11 +205,6 @@ class Critic(nn.Module):
     def forward(self, obs: Tensor, sequences: Tensor) -> Tensor:
         features = self.trunk(obs.float())
         return self.mlp(torch.cat([features, sequences.flatten(-2)], dim=-1)).squeeze(-1)
-
-    def preference(self, obs: Tensor, sequences: Tensor) -> Tensor:
-        """What a policy maximises: Q(s, A), and a small bonus for each move of A."""
-        q, moves = self(obs, sequences), (1 - sequences[..., -1]).sum(-1)
-        return q + self.length_bonus * q.detach().abs() * moves
 
 
 class Batch(NamedTuple):
@@ -222,15 +216,16 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def td_target(batch: Batch, target_policy: Policy, target_critic: Critic) -> Tensor:
+def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, args: Args) -> Tensor:
     """y = R(A) + gamma^n Q_target(s', PSD(Actor_target(s'))), where A has n moves."""
     next_value = target_critic(batch.next_obs, target_policy.sequences(batch.next_obs))
-    return batch.reward + batch.discount * next_value
+    cost = args.decision_cost * next_value.std(correction=0)
+    return batch.reward - cost + batch.discount * next_value
 
 
 def actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
     """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder."""
-    return -critic.preference(obs, policy.sequences(obs)).mean()
+    return -critic(obs, policy.sequences(obs)).mean()
 
 
 class ReplayBuffer:
@@ -356,7 +351,7 @@ def train(args: Args) -> maze_env.Result:
     def update_critic(batch: Batch) -> dict[str, Tensor]:
         """One step on the critic's loss, (Q(s, A) - y)^2."""
         q = critic(batch.obs, batch.action)
-        loss = F.mse_loss(q, td_target(batch, target_policy, target_critic))
+        loss = F.mse_loss(q, td_target(batch, target_policy, target_critic, args))
         critic_optimizer.zero_grad()
         loss.backward()
         critic_optimizer.step()

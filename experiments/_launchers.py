@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import maze_env
@@ -52,6 +53,11 @@ def on_cores(jobs: list[Job], args: Any) -> Generator[tuple[Job, bool], None, No
             job.stop()
 
 
+def job_name(out: Path) -> str:
+    """All jobs of the sweeps in one folder have this name, and no other job has."""
+    return f"protoseq-{maze_env.digest(bytes(out.resolve()))[:8]}"
+
+
 def _queued(name: str) -> set[str] | None:
     """The ids of the jobs with this name that wait or run; None if Slurm does not answer.
 
@@ -85,7 +91,7 @@ def _executor(args: Any, name: str) -> Any:
 
 def on_submitit(jobs: list[Job], args: Any) -> Generator[tuple[Job, bool], None, None]:
     on_slurm = args.launcher == "slurm"
-    name = f"protoseq-{maze_env.digest(bytes(args.out.resolve()))[:8]}"
+    name = job_name(args.out)
     if on_slurm and not shutil.which("sbatch"):
         raise UserError("--launcher slurm needs Slurm, and there is no sbatch on this machine")
     if on_slurm and _queued(name):  # their sweep was killed outright, or is still waiting for them

@@ -56,10 +56,12 @@ def _listed(counts: Counter[str]) -> str:
 
 
 def _refuse_title(grid: Symbols, counts: Counter[str]) -> None:
-    """A title is a first line with three letters, or a word, that no other line has."""
-    own = {cell for cell, count in Counter(grid.rows[0]).items() if count == counts[cell]}
-    letters = sum(char.isalpha() for cell in own - _DRAWN[1] for char in cell)
-    if letters >= 3 and len(grid.rows) > 1 and not grid.moving_ai:
+    """A title is a first line that is mostly words which no other line has."""
+    first = [cell for cell in grid.rows[0] if cell.strip()]
+    own = [cell for cell in first if first.count(cell) == counts[cell]]
+    letters = {char for cell in own for char in cell if char.isalpha()}
+    is_words = len(letters) >= 3 and 2 * len(own) > len(first) and not letters <= _DRAWN[1]
+    if is_words and len(grid.rows) > 1 and not grid.moving_ai:
         raise LineError(grid.places[0], "this looks like a title or a header; remove it")
 
 

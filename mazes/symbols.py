@@ -164,6 +164,11 @@ def _table(filled: _Lines, separator: str) -> Symbols:
     return grid
 
 
+def _has_gaps(rows: list[str]) -> bool:
+    """Whether every second column is blank."""
+    return len(rows) > 1 and not any(row[1::2].strip() for row in rows)
+
+
 def _drawing(lines: _Lines, filled: _Lines) -> Symbols:
     """One character a cell. A space may be a cell, a margin, or a gap between two cells."""
     rows = [line.rstrip("\t,;") for line in filled.values()]
@@ -171,18 +176,19 @@ def _drawing(lines: _Lines, filled: _Lines) -> Symbols:
     # A margin is dropped if it lies outside a solid wall, or if the open cells are dots.
     dedented = textwrap.dedent("\n".join(rows)).split("\n")
     walled_in = len(rows) > 2 and len({row[0] for row in dedented}) == 1
-    if walled_in or (dotted and not any("  " in row.strip() for row in rows)):
+    no_spaces = not any(" " in row.rstrip() for row in dedented)
+    if walled_in or (dotted and (no_spaces or _has_gaps(dedented))):
         rows = dedented
 
     # Spaces beyond the map's edge are no cells. One long row is ragged, and does not move the edge.
     ends = [len(row.rstrip(_PADDING)) for row in rows]
     width = max(ends) if min(map(len, rows)) >= max(ends) else Counter(ends).most_common(1)[0][0]
     kept = {place: row[: max(width, end)] for place, row, end in zip(filled, rows, ends)}
-    if (dotted or width >= 5) and not any(row[1::2].strip() for row in kept.values()):
+    if (dotted or width >= 5) and _has_gaps(list(kept.values())):
         kept = {place: row[::2] for place, row in kept.items()}
 
     doubts = []
-    if not dotted and any(" " in row for row in kept.values()):  # then a row of spaces is a row
+    if not dotted:  # then open cells may be spaces, and a row of spaces is a row
         places = list(lines)
         first, last = places.index(next(iter(kept))), places.index(list(kept)[-1])
         kept = {
@@ -190,6 +196,7 @@ def _drawing(lines: _Lines, filled: _Lines) -> Symbols:
             for place in places[first : last + 1]
             if place in kept or len(lines[place]) >= width
         }
-        if len(kept) < len(lines) or any(row.endswith(" ") for row in kept.values()):
+        trimmed = len(kept) < len(lines) or any(row.endswith(" ") for row in kept.values())
+        if trimmed and any(" " in row for row in kept.values()):
             doubts.append("its open cells are spaces, and blank rows and row ends are left out")
     return Symbols(list(kept), [list(row) for row in kept.values()], doubts)

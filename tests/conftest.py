@@ -23,11 +23,16 @@ def scratch_folder(tmp_path, monkeypatch):
 def tiny_flags(name, *flags):
     """The flags of a run that takes a fraction of a second. Later flags win."""
     networks = ["--actor-layers", "--critic-layers"] if "gps" in name else ["--layers"]
-    small = "--env-id 8x8 --total-timesteps 600 --learning-starts 100 --exploration-steps 300"
-    small += " --val-frequency 200 --train-size 10 --val-size 5 --test-size 8 --buffer-size 500"
+    small = "--total-timesteps 600 --learning-starts 100 --exploration-steps 300"
+    small += " --val-frequency 200 --val-size 5 --test-size 8 --buffer-size 500"
     small += " --batch-size 8 --train-frequency 16 --no-cuda --run-dir run"
     words = small.split() + [word for flag in networks for word in (flag, "16", "8")]
-    words += ["--use-gumbel"] if "gps" in name else []
+    if "continuous" in name:
+        words += ["--decoder-steps", "5"]
+    else:
+        words += ["--use-gumbel"] if "gps" in name else []
+        named = flags[flags.index("--env-id") + 1] if "--env-id" in flags else None
+        words += [] if "-v" in str(named) else ["--env-id", "8x8", "--train-size", "10"]
     return [*words, *map(str, flags)]
 
 

@@ -1,11 +1,13 @@
+from importlib import import_module
+
 import pytest
 import torch
-from conftest import constant
+from conftest import constant, saved, train
 
 import dar
 import dqn
 import temporl
-from maze_env import MazeEnv
+from maze_env import MazeEnv, resolve
 
 CPU = torch.device("cpu")
 UNIT = 1 / 14  # a move's cost on 8x8
@@ -83,7 +85,8 @@ def test_temporl_sub_skips(skip):
 
 
 def test_temporl_skip_cut_by_the_goal():
-    expected = {(0, 1): ONE, (1, 1): 1, (0, 2): -UNIT + 0.5}
+    expected = {(0, 1): ONE}  # any longer skip within the plan reaches the goal
+    expected |= {(0, k): -UNIT + 0.5 for k in range(2, 9)} | {(1, k): 1 for k in range(1, 8)}
     assert temporl_skips((0, 2), 75, 8) == pytest.approx(expected)
 
 
@@ -109,3 +112,20 @@ def test_layers_of_the_paper_preset(script, heads):
 def test_temporl_weight_sharing(sharing):
     policy = setup(temporl, weight_sharing=sharing)[2]
     assert (policy.stem[1].weight is policy.skip_stem[1].weight) == sharing
+
+
+def test_dqn_explores_with_sequences_and_stores_their_moves():
+    args, env, policy = setup(dqn, (1, 2), limit=5)
+    transitions, lengths = dqn.play_episode(env, policy, 1, args, CPU, pool=[[3, 1, 4, 4]])
+    assert [move for _, move, *_ in transitions] == [3, 1, 3] and sum(lengths) == 3
+    assert [discount for *_, discount, _ in transitions] == [0.5, 0.5, 0]
+    assert saved(train("dqn", "--explore-sequences"))["algorithm"] == "DQN-seq"
+
+
+@pytest.mark.parametrize("name", ["dqn", "dar", "temporl"])
+def test_epsilon_falls_over_a_fraction_of_the_first_run(name):
+    flags = ["--preset", "paper", "--exploration-steps", "None", "--exploration-fraction", 0.3]
+    assert saved(train(name, *flags, total_timesteps=200))["args"]["exploration_steps"] == 60
+    assert saved(train(name, *flags, total_timesteps=400))["args"]["exploration_steps"] == 60
+    args = import_module(name).parse_args(["--preset", "paper", "--env-id", "16x16_rooms"])
+    assert resolve(args).exploration_steps == 150_000

@@ -3,13 +3,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
-from mazes.video import write_gif
-from PIL import Image
 
 import maze_env
 from maze_env import Maze, MazeEnv, UserError
 from mazes.generate import generate
-from mazes.maze import load_walls
+from mazes.maze import load_map
 
 # Open cells, test tasks, Table 1's mean paths, the first train task and the first test task.
 TABLE = {
@@ -89,7 +87,7 @@ def test_more_training_tasks_leave_the_rest_alone():
     ],
 )
 def test_generator_rebuilds_the_shipped_mazes(name, recipe):
-    assert (generate(*recipe) == load_walls(name)).all()
+    assert (generate(*recipe) == load_map(name).walls).all()
 
 
 @pytest.mark.parametrize("kind", ["empty", "obstacles", "rooms", "corridors"])
@@ -104,9 +102,55 @@ def test_generated_mazes_are_connected(kind, size):
             assert 2 <= len(rows) <= 4 and np.diff(rows).min() > 1
 
 
-@pytest.mark.parametrize("observation", ["compact", "grid"])
-def test_check_env(observation):
-    check_env(gymnasium.make("maze_env:Maze-v0", observation=observation).unwrapped)
+@pytest.mark.parametrize("mode", ["ansi", "rgb_array"])
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("Maze-v0", {}),
+        ("Maze-v0", {"observation": "grid", "slip": 0.3}),
+        ("RandomMaze-v0", {}),
+        ("RandomMaze-v0", {"observation": "grid", "kind": "rooms", "size": 11}),
+        ("Cliff-v0", {}),
+    ],
+)
+def test_check_env_with_rendering(name, settings, mode):
+    env = gymnasium.make(f"maze_env:{name}", render_mode=mode, **settings).unwrapped
+    check_env(env)
+    env.reset(seed=0)
+    first = env.render()
+    assert first.count("A") == 1 if mode == "ansi" else first.ndim == 3
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (9, 13), (7, 127), (1, 401)])
+def test_frames_have_even_sides(shape):
+    env = MazeEnv(np.zeros(shape), tasks=[((0, 0), (0, 1))], render_mode="rgb_array")
+    env.reset()
+    assert [side % 2 for side in env.render().shape[:2]] == [0, 0]
+
+
+def test_a_slip_replaces_the_move_by_a_random_one():
+    env, cells = MazeEnv("8x8", slip=0.4), []
+    for seed in range(3000):
+        env.reset(seed=seed, options={"start": (3, 3), "goal": (7, 7)})
+        cells.append(env.step(0)[4]["cell"])
+    shares = [cells.count(cell) / 3000 for cell in (19, 35, 26, 28)]  # up, down, left, right
+    assert shares == pytest.approx([0.7, 0.1, 0.1, 0.1], abs=0.025)
+
+
+def test_random_mazes_never_share_a_layout_between_splits():
+    """These settings have only 120 layouts, so chance alone would repeat them."""
+    env = gymnasium.make("maze_env:RandomMaze-v0", size=6, share=0.13).unwrapped
+    layouts = []
+    for first in 0, 10_000, 20_000:
+        layouts.append(set())
+        for seed in range(first, first + 150):
+            env.reset(seed=seed if first or not seed else None)
+            [task] = env.tasks
+            assert 1 <= flood(env.walls, task.start)[task.goal] == task.distance <= 30
+            layouts[-1].add(env.walls.tobytes())
+    assert min(map(len, layouts)) > 10 and len(set.union(*layouts)) == sum(map(len, layouts))
+    with pytest.raises(UserError, match="too few layouts"):
+        gymnasium.make("maze_env:RandomMaze-v0", kind="empty").reset(seed=10_000)
 
 
 @pytest.mark.parametrize(("reward", "unit"), [("max-level", 1 / 14), ("map-size", 1 / 64)])
@@ -183,12 +227,10 @@ def test_batched_episodes_agree_with_the_environment():
         assert sum(step[1] for step in steps) == pytest.approx(episode.total_reward)
 
 
-def test_gif_marks_the_decisions(tmp_path):
+def test_frames_mark_the_decisions():
     maze = Maze("8x8", tasks=[((0, 0), (0, 4))])
-    write_gif(tmp_path / "a.gif", maze, maze_env.play(maze, Fixed([3, 3]), maze.splits["test"]))
-    with Image.open(tmp_path / "a.gif") as gif:
-        gif.seek(gif.n_frames - 1)
-        centres = [gif.convert("RGB").getpixel((48 * column + 24, 24)) for column in range(4)]
+    *_, last = maze_env.frames(maze, *maze_env.play(maze, Fixed([3, 3]), maze.splits["test"]))
+    centres = [last.getpixel((48 * column + 24, 24)) for column in range(4)]
     assert [colour == (243, 156, 18) for colour in centres] == [True, False, True, False]
 
 

@@ -1,10 +1,11 @@
 """The `meta` device stands in for a GPU: it has no values, so reading one back fails."""
 
+import inspect
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from conftest import BOTH_PRESETS, SCRIPTS, assert_same_training, saved, tiny_args, train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -14,6 +15,13 @@ import maze_env
 
 META = torch.device("meta")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+class OnMeta:
+    """torch, as a script sees it on a machine whose device is `meta`."""
+
+    def __getattr__(self, name):
+        return (lambda _: META) if name == "device" else getattr(torch, name)
 
 
 class OnDevice(TorchDispatchMode):
@@ -31,47 +39,49 @@ def test_the_stand_in_catches_faults():
         torch.zeros((), device=META).item()
 
 
-@pytest.mark.parametrize(
-    ("name", "preset"), [(n, "fast") for n in SCRIPTS] + [(n, "paper") for n in BOTH_PRESETS]
-)
-def test_updates_and_policy_stay_on_the_device(name, preset):
-    script, args = (
-        import_module(name),
-        tiny_args(name, *["--preset", "paper"] * (preset == "paper")),
-    )
-    env = maze_env.make(args)
-    spaces, obs = (env.observation_space, env.action_space), env.reset()[0]
-    policy = script.Policy(args, *spaces).to(META)
-    shape = (10,) if "gps" in name else ()
-    if "her" in name:  # their buffer is on the host
-        buffer = script.ReplayBuffer(4, *shape)
-        buffer.add([(0, 0, 1, 1)])
-        batch = script.hindsight_batch(buffer, env.maze, args, META)
-    else:
-        buffer = script.ReplayBuffer(4, spaces[0], shape, META)
-        buffer.add([(obs, torch.zeros(shape).numpy(), 0.0, 0.0, obs)])
-    critic = script.Critic(args, *spaces).to(META) if name == "gps" else None
-    critic = getattr(policy, "critic", critic)
+class Built(Exception):
+    """Carries the variables of a script's `train`, once it has built its networks and updates."""
 
+
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [(name, "") for name in SCRIPTS]
+    + [(name, "--preset paper") for name in BOTH_PRESETS]
+    + [(name, "--preset control") for name in BOTH_PRESETS]
+    + [("gps_continuous_action", "")],
+)
+def test_the_real_updates_and_the_policy_stay_on_the_device(name, flags, monkeypatch):
+    def stop(*_):
+        raise Built(inspect.currentframe().f_back.f_locals)
+
+    script, args = import_module(name), tiny_args(name, *flags.split())
+    adam = torch.optim.Adam
+    with monkeypatch.context() as patch, pytest.raises(Built) as built:
+        patch.setattr(script, "torch", OnMeta())
+        patch.setattr(torch.optim, "Adam", lambda *a, **k: adam(*a, **k | {"fused": False}))
+        patch.setattr(maze_env, "check_sizes", lambda *_, **__: None)
+        patch.setattr(maze_env, "Run", stop)
+        script.train(args)
+    local = SimpleNamespace(**built.value.args[0])
+
+    if "her" in name:  # their buffer is on the host
+        local.buffer.add([(0, 0, 1, 1)])
+        batch = script.hindsight_batch(local.buffer, local.maze, local.args, META)
     with OnDevice():
-        batch = batch if "her" in name else buffer.sample(8)
-        if critic:
-            q = critic(batch.obs, F.one_hot(batch.action, 5))
-            loss = F.mse_loss(q, script.td_target(batch, policy, critic, args))
-            loss = loss + script.actor_loss(batch.obs, policy, critic)
-        elif name == "temporl":
-            target = script.td_target(batch, policy, policy, args)
-            skips = batch._replace(action=batch.action[:, None].expand(-1, 2))
-            loss = script.td_loss(batch, policy, target)[0] + script.skip_loss(
-                skips, policy, target
-            )
+        if "her" not in name:
+            local.buffer.added = 1
+            batch = local.buffer.sample(8)
+        if "gps" in name:
+            losses = local.update_critic(batch) | local.update_actor(batch.obs)
         else:
-            loss, _ = script.td_loss(batch, policy, script.td_target(batch, policy, args))
-        loss.backward()
-        script.soft_update([(w, w.grad) for w in policy.parameters() if w.requires_grad], 0.1)
-        moves = policy(batch.obs)
-    assert moves.is_meta and moves.dtype == torch.long and moves.ndim == 2 and len(moves) == 8
-    assert all(w.grad.is_meta for w in policy.parameters() if w.requires_grad)
+            losses = local.update(batch)
+        if name == "temporl":
+            local.skip_buffer.added = 1
+            losses |= local.update_skip(local.skip_buffer.sample(8))
+        script.soft_update(local.critic_pairs if "gps" in name else local.pairs, 0.1)
+        moves = local.policy(batch.obs)
+    assert moves.is_meta and len(moves) == 8 and all(loss.is_meta for loss in losses.values())
 
 
 def test_cuda_graphs_are_ignored_on_a_cpu():

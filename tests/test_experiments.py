@@ -12,6 +12,7 @@ import maze_env
 from experiments import paper, plot, tables
 from experiments._pool import outside_pool, random_floor
 from maze_env import UserError
+from reports.figures import band
 
 
 def planned(capsys, name, **changes):
@@ -73,7 +74,7 @@ def test_tables_by_hand():
     runs += [result("DQN", 1, 1, [0, 0.2]), result("DQN", 2, 9, [0, 0.2])]
     rows = {table.title.split(" (")[0]: table.rows[0] for table in tables.tables(runs)}
     assert rows["Test ASR"][:3] == ["16x16", "0.800 (1.00)", "0.500 (0.69)"]
-    assert rows["Test ASR, with 95% intervals"][1] == "0.800 ± 1.271 (1.00)"  # t(1) = 12.71
+    assert rows["Test ASR, with 95% intervals"][1] == "0.800 [0.000, 1.000] (1.00)"  # ± 1.271
     assert rows["Mean validation ASR over the run"][1:] == ["0.500 ± 0.000", "0.100 ± 0.000"]
     assert rows["Seeds that GPS wins : loses"] == ["16x16", "1 : 0"]
 
@@ -85,7 +86,7 @@ def test_hindsight_figures_carry_their_caveat(algorithm):
 
 
 def test_the_band_is_students_interval():
-    _, mean, low, high = plot._band([result("GPS", 1, 0, [asr]) for asr in (0.4, 0.5, 0.6)])
+    _, mean, low, high = band([result("GPS", 1, 0, [asr]) for asr in (0.4, 0.5, 0.6)], "val/asr")
     half = 4.303 * 0.1 / 3**0.5
     assert [*low, *mean, *high] == pytest.approx([0.5 - half, 0.5, 0.5 + half], abs=1e-3)
 
@@ -93,7 +94,7 @@ def test_the_band_is_students_interval():
 def test_the_papers_novel_sequences_are_outside_the_pool():
     novel = "1211 110 3101 0031 332 303 1123 201 003303 3312 2113"  # Section 5
     episodes = [{"plans": [*novel.split(), "0", "1111111111", "0033", "21", "cut by the goal"]}]
-    assert outside_pool({"args": {"decoder_path": None}, "episodes": episodes}) == 11 / 15
+    assert outside_pool({"args": {"decoder_path": None}, "per": 1, "episodes": episodes}) == 11 / 15
     assert outside_pool({"args": {}, "episodes": episodes}) is None
 
 
@@ -122,7 +123,7 @@ def test_plots_of_a_run_and_their_refusals():
     folder = train("dqn", "--exp-name", "$1 and $2")
     plot.curves((folder,), Path("curves.svg"))
     plot.episodes((folder,), "8x8", Path("episodes.png"))
-    assert "Validation ASR" in Path("curves.svg").read_text("utf-8")
+    assert "Validation: ASR" in Path("curves.svg").read_text("utf-8")
     for draw, message in [
         (lambda: plot.curves((folder,), Path("curves.txt")), "suffix"),
         (lambda: plot.episodes((folder,)), "can be 8x8"),
@@ -131,3 +132,13 @@ def test_plots_of_a_run_and_their_refusals():
     ]:
         with pytest.raises(UserError, match=message):
             draw()
+
+
+@pytest.mark.parametrize("score", ["sgf", "train/per", "charts/episodic_return"])
+def test_curves_of_any_score_with_truetype_fonts(score):
+    folder = train("gps", "--total-timesteps", 1000, "--max-distance", 2)
+    plot.curves((folder,), Path("a.pdf"), score, ("GPS=Ours",))
+    pdf = Path("a.pdf").read_bytes()
+    assert b"/FontFile2" in pdf and b"/Type3" not in pdf
+    with pytest.raises(UserError, match="no run here has logged luck"):
+        plot.curves((folder,), Path("a.pdf"), "luck")

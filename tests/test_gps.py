@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import constant, train
+from conftest import constant, saved, train
 from torch import nn
 
 import gps
@@ -84,9 +84,11 @@ def test_all_subsequences_of_one_that_ends_at_the_goal():
     assert gps.subsequences([3, 1, 2, 0], "abcd", [-1, -2, 8], True, 4, args) == [
         ("a", [3, 4, 4, 4, 4], -1, 0.5, "b"),
         ("a", [3, 1, 4, 4, 4], -2, 0.25, "c"),
+        ("a", [3, 1, 2, 4, 4], 0, 0, "d"),
         ("a", [3, 1, 2, 0, 4], 0, 0, "d"),
         ("b", [1, 4, 4, 4, 4], -2, 0.5, "c"),
         ("b", [1, 2, 0, 4, 4], 2, 0, "d"),
+        ("c", [2, 4, 4, 4, 4], 8, 0, "d"),
         ("c", [2, 0, 4, 4, 4], 8, 0, "d"),
     ]
 
@@ -218,3 +220,65 @@ def test_mismatched_decoder():
         train("gps", "--decoder-path", "d.pt")
     with pytest.raises(maze_env.UserError, match="is not a decoder file"):
         train("gps", "--decoder-path", train("dqn") / "best.pt")
+
+
+@pytest.mark.parametrize("actions", range(2, 9))
+def test_shipped_decoders_for_other_environments(actions):
+    args = gps.Args(env_id="Other-v0")
+    weights, pool = gps.load_decoder(args, actions)
+    assert len({*map(tuple, pool)}) == len(pool) == 10 * actions + 45 * actions * (actions - 1)
+    sizes = 16, 10, actions + 1, args.decoder_width
+    encoder, decoder = pretrain.make_encoder(*sizes), gps.make_decoder(*sizes)
+    decoder.load_state_dict(weights)
+    file = maze_env.load(maze_env.DECODER_PATH.with_stem(f"decoder_{actions}"), "decoder")
+    encoder.load_state_dict(file["encoder"])
+    assert pretrain.accuracies(encoder, decoder, torch.tensor(pool), actions + 1)[0] >= 0.98
+
+
+@pytest.mark.parametrize("actions", [12, 40, 256])
+def test_the_pool_is_bounded_and_has_every_run(actions):
+    pool = pretrain.make_general_pool(10, actions).tolist()
+    assert 10 * actions < len(pool) <= 4000 + 10 * actions
+    assert all([actions - 1] * n + [actions] * (10 - n) in pool for n in range(1, 11))
+
+
+def first_move_is_worth(critic, values):
+    """Each further move costs 0.01."""
+    critic.forward = lambda obs, one_hot: (
+        one_hot[..., 0, :4].float() @ torch.tensor(values) - 0.01 * (9 - one_hot[..., 4].sum(-1))
+    )
+
+
+@pytest.mark.parametrize(("singles", "picked"), [(False, [1, 1, 4]), (True, [1, 4, 4])])
+def test_the_critic_picks(singles, picked):
+    args = gps.Args(use_gumbel=True, num_samples=3, single_moves=singles)
+    policy, _ = networks(args, MazeEnv("8x8"))
+    samples = [row + [4] * 7 for row in ([0, 4, 4], [1, 1, 4], [1, 1, 1])]
+    policy.tokens = lambda obs, count: torch.tensor(samples[:count] * len(obs))
+    first_move_is_worth(policy.critic, [-3.0, -2.0, -4.0, -5.0])
+    assert policy(torch.zeros(2, 130))[:, :3].tolist() == [picked] * 2
+
+
+@pytest.mark.parametrize(("singles", "best"), [(False, 0.2 - 0.01), (True, 0.6)])
+def test_target_with_single_moves_and_a_decision_cost(singles, best):
+    args = gps.Args(single_moves=singles, decision_cost=0.05)
+    policy, critic = networks(args, MazeEnv("8x8"))
+    policy.tokens = lambda obs, count: torch.tensor([[1, 1] + [4] * 8])
+    first_move_is_worth(critic, [0.1, 0.2, 0.6, 0.3])
+    batch = gps.Batch(None, None, torch.tensor([-0.1]), torch.tensor([0.5]), torch.zeros(1, 130))
+    assert gps.td_target(batch, policy, critic, args).item() == pytest.approx(-0.15 + 0.5 * best)
+
+
+@pytest.mark.parametrize(("values", "cost"), [([-7.0, -7.0], 0), ([-10.0, -4.0], 0.3)])
+def test_a_relative_cost_follows_the_spread_of_the_values(values, cost):
+    args = gps.Args(decision_cost=0.1, relative_cost=True)
+    policy, _ = networks(args, MazeEnv("8x8"))
+    batch = gps.Batch(None, None, torch.zeros(2), torch.zeros(2), torch.zeros(2, 130))
+    targets = gps.td_target(batch, policy, lambda *_: torch.tensor(values)[:, None], args)
+    assert targets.tolist() == pytest.approx([-cost, -cost])
+
+
+@pytest.mark.parametrize("flags", ["--num-samples 2", "--single-moves", "--decision-cost 0.1", ""])
+def test_whatever_goes_beyond_the_paper_is_labelled(flags):
+    folder = train("gps", *flags.split(), total_timesteps=150)
+    assert saved(folder)["algorithm"] == ("GPS+" if flags else "GPS")

@@ -33,7 +33,7 @@ def test_relabelling_agrees_with_a_replay_in_the_environment(script):
     path, action, real, future = filled_buffer(script, env, args).sample(400)
     middle = path[:, min(2, path.shape[1] - 1)]
     goals = np.choose(np.arange(400) % 3, [real, future, middle])
-    keep = goals != path[:, 0]
+    keep = (goals != path[:, 0]) & (goals >= 0)
     path, action, goals = path[keep], action[keep], goals[keep]
     batch = script.relabel(path, action, goals, env.maze, args)
 
@@ -42,14 +42,17 @@ def test_relabelling_agrees_with_a_replay_in_the_environment(script):
         task = {"start": divmod(path[k, 0], 16), "goal": divmod(goals[k], 16)}
         assert (env.reset(options=task)[0] == obs).all()
         moves, made, total = [m for m in np.atleast_1d(action[k]) if m != 4], [], 0
-        for move in moves:
+        for move, cell in zip(moves, path[k, 1:]):
+            if cell < 0:  # the real goal came first
+                break
             seen, gain, terminated, _, _ = env.step(move)
             total += 0.9 ** len(made) * gain
             made.append(move)
             if terminated:
                 break
         cut += len(made) < len(moves)
-        assert np.atleast_1d(tokens).tolist() == made + [4] * (np.size(tokens) - len(made))
+        stored = moves if terminated else made
+        assert np.atleast_1d(tokens).tolist() == stored + [4] * (np.size(tokens) - len(stored))
         assert reward == pytest.approx(total - getattr(args, "decision_cost", 0), abs=1e-6)
         assert discount == pytest.approx(0 if terminated else 0.9 ** len(made))
         assert (seen == next_obs).all()

@@ -1,3 +1,4 @@
+import ast
 import os
 import re
 import shlex
@@ -36,6 +37,9 @@ def test_wheel_works_outside_the_checkout(tmp_path):
     )
     assert "24 runs" in run("-m", "protoseq.experiments.paper", "replay", "--dry-run")
     assert "Wrote" in run("-m", "protoseq.experiments.plot", "curves", "runs/")
+    assert "Wrote" in run("-m", "protoseq.evaluate", "shipped", "--video", "a.gif")
+    short = ["--total-timesteps", "100", "--val-size", "1", "--test-size", "1"]
+    assert "Test: return" in run("-m", "protoseq.gps", "--env-id", "CartPole-v1", *short)
     program = "import gymnasium; env = gymnasium.make('maze_env:Maze-v0', split='test')"
     program += "; print(len(env.unwrapped.tasks))"
     assert run("-c", program).strip() == "545"
@@ -70,9 +74,40 @@ def test_readme_commands_run():
     assert list(Path("runs").glob("*/test.json"))
 
 
-def test_scripts_import_only_maze_env():
-    ours = "|".join([path.stem for path in ROOT.glob("*.py")] + ["mazes", "experiments"])
-    for path in ROOT.glob("*.py"):
-        if path.name != "maze_env.py":
-            found = re.findall(rf"^\s*(?:from|import) ({ours})\b", path.read_text("utf-8"), re.M)
-            assert set(found) == {"maze_env"}, path
+def imports(path):
+    """The top-level names that a file imports, also as a sibling of its package."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".")[0] for alias in node.names)
+        if isinstance(node, ast.ImportFrom):
+            assert all(alias.name != "*" for alias in node.names), path
+            if node.level != 1:
+                names = [node.module] if node.module else [alias.name for alias in node.names]
+                yield from (name.split(".")[0] for name in names)
+
+
+def test_imports_point_one_way():
+    scripts = {path.stem for path in ROOT.glob("*.py")} - {"maze_env"}
+    ours = scripts | {"maze_env", "mazes", "harness", "reports", "experiments"}
+    allowed = dict.fromkeys((f"{name}.py" for name in scripts), {"maze_env"}) | {
+        "experiments/*.py": scripts | {"maze_env"},
+        "maze_env.py": {"reports", "harness", "mazes"},
+        "reports/*.py": {"harness", "mazes"},
+        "harness/*.py": {"mazes"},
+        "mazes/*.py": set(),
+    }
+    for pattern, below in allowed.items():
+        found = {name for path in ROOT.glob(pattern) for name in imports(path)}
+        assert found and found & ours <= below, pattern
+    assert python("-c", "import sys, mazes; sys.exit('torch' in sys.modules)").returncode == 0
+
+
+def test_an_editable_install_points_at_the_checkout(tmp_path):
+    pytest.importorskip("hatchling")
+    program = f"import hatchling.build as b; b.build_editable({str(tmp_path)!r})"
+    assert python("-c", program, cwd=ROOT).returncode == 0
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+    program = "import site; site.addsitedir('site'); import protoseq.gps as g"
+    done = python("-c", program + "; print(g.__file__, g.maze_env.__file__)", env=None)
+    assert done.stdout.split() == [str(ROOT / "gps.py"), str(ROOT / "maze_env.py")], done.stderr

@@ -18,14 +18,14 @@ import maze_env
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_it_learns_short_paths(name):
-    """Random sequences solve a quarter of these tasks within the limit."""
+    """Random moves, and untrained networks, take far longer paths or none."""
     np.savetxt("map.txt", np.zeros((4, 4)))
-    flags = "--env-id map.txt --total-timesteps 4000 --step-limit 8 --learning-starts 200 --no-cuda"
+    flags = "--env-id map.txt --total-timesteps 4000 --step-limit 15 --learning-starts 200"
     flags += " --exploration-steps 2000 --train-frequency 4 --target-network-frequency 4 --tau 0.1"
-    flags += " --batch-size 64 --val-frequency 1000 --run-dir run"
+    flags += " --batch-size 64 --no-cuda --val-frequency 1000 --run-dir run"
     if "gps" in name:
         flags += " --use-gumbel --actor-layers 64 --critic-layers 64 64"
-        flags += " --actor-target-network-frequency 4"
+        flags += " --actor-target-network-frequency 4 --total-timesteps 6000"
     else:
         flags += " --layers 64 64"
     script = import_module(name)

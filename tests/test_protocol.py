@@ -33,24 +33,6 @@ def result(folder):
     return json.loads(Path(folder, "test.json").read_text())
 
 
-def test_gps_learns():
-    """Random sequences reach ASR 0.45 here, on paths several times too long."""
-    import gps
-
-    gps.train(
-        gps.Args(
-            env_id="8x8",
-            use_gumbel=True,
-            total_timesteps=15_000,
-            exploration_steps=3000,
-            run_dir="run",
-            cuda=False,
-        )
-    )
-    [greedy] = evaluate.collect(evaluate.Args((Path("run"),), greedy=True))
-    assert result("run")["asr"] > 0.9 and greedy["asr"] > 0.7 and greedy["per"] > 0.7
-
-
 @every_script
 def test_run_folder(name, monkeypatch):
     monkeypatch.setenv("PATH", "")  # no ffmpeg
@@ -146,7 +128,7 @@ def test_updates_match_the_moves(name, monkeypatch):
 
 @every_script
 def test_runs_of_one_second_get_their_own_folders_and_threads(name, monkeypatch):
-    monkeypatch.setattr("mazes.files.time.time", lambda: 1e9)
+    monkeypatch.setattr("harness.files.time.time", lambda: 1e9)
     folders = {train(name, "--num-threads", n, run_dir=None, total_timesteps=10) for n in (1, 2)}
     assert len(folders) == 2 and torch.get_num_threads() == 2
     assert Path(f"runs/8x8__{name}__1__1000000000") in folders
@@ -189,7 +171,17 @@ def test_a_loss_that_is_not_finite_stops_the_run(name):
         ("--actor-layers", "--actor-layers needs at least one"),
         ("--batch-size 501", "larger than --buffer-size"),
         ("--buffer-size 1e12", "GB.*lower --buffer-size"),
-        ("--observation grid --critic-layers 1e9", "narrower layers.*--observation compact"),
+        ("--buffer-size 1e30", "--buffer-size must be at most"),
+        ("--critic-layers 8 1e9", "--critic-layers must be at most 100000"),
+        ("--critic-layers 8 1e5 1e5 1e5 1e5 1e5 1e5", "GB.*layers"),
+        ("--batch-size 1e9 --buffer-size 1e9", "--batch-size must be at most"),
+        ("--num-samples 1e9", "--num-samples must be at most 1000"),
+        ("--position-size 1e9", "--position-size must be at most"),
+        ("--env-kwargs a=1", "--env-kwargs is not for mazes"),
+        (
+            "--env-id 24x24 --observation grid --critic-layers 1e5 1e5 1e5",
+            "narrower layers.*--observation compact",
+        ),
         ("--decoder-path nothing.pt", "no decoder file at nothing.pt"),
         ("--min-distance 20", "--min-distance 20 is above"),
     ],

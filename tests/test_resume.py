@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, SCRIPTS, assert_same_training, train
+from conftest import ROOT, SCRIPTS, assert_same_training, copy_of, tiny_flags, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import evaluate
 import maze_env
 from maze_env import UserError
 
@@ -51,7 +52,7 @@ def test_extended_and_interrupted_run_equals_one_left_alone(name):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         stop_at(patch, 1050)
         train(name, total_timesteps=1200)
-    assert not Path("run/test.json").exists()
+    assert outcome("run")["step"] == 400  # the old result stays until the new one is written
     train(name, total_timesteps=1200)
 
     assert_same_training("alone", "run")
@@ -116,8 +117,7 @@ def test_other_settings_never_touch_a_used_folder(keep_resume):
 
 def test_finished_run_without_resume_file(capsys):
     (train("dqn") / "resume.pt").unlink()
-    with pytest.raises(SystemExit, match="0"):
-        train("dqn")
+    train("dqn")
     assert capsys.readouterr().out.count("Test: ASR") == 2
     with pytest.raises(UserError, match="no resume.pt to extend"):
         train("dqn", total_timesteps=900)
@@ -156,8 +156,8 @@ def test_failed_write_harms_no_earlier_file(monkeypatch):
 
 
 def test_newer_format_is_named():
-    torch.save({"format": 2, "kind": "checkpoint"}, "a.pt")
-    with pytest.raises(UserError, match="format 2"):
+    torch.save({"format": 3, "kind": "checkpoint"}, "a.pt")
+    with pytest.raises(UserError, match="format 3"):
         maze_env.load("a.pt", "checkpoint")
 
 
@@ -182,3 +182,33 @@ def test_optimizer_saved_for_cuda_graphs_resumes_on_a_cpu():
     torch.save(state, path)
     train("gps", total_timesteps=800)
     assert torch.load(path)["parts"]["critic_optimizer"]["param_groups"][0]["capturable"] is False
+
+
+def test_flags_that_do_not_change_learning_never_block_a_resume():
+    Path("map").write_text("....\n....\n")
+    train("gps", env_id="map", total_timesteps=400, decoder_path=str(maze_env.DECODER_PATH))
+    other = {"save_seconds": 5, "capture_video": True, "exp_name": "new", "test_frequency": 200}
+    assert outcome(train("gps", env_id=str(Path("map").resolve()), **other))["step"] == 600
+
+
+def test_a_new_flag_never_strands_a_run():
+    def run(script, *flags):
+        return script.train(script.parse_args(tiny_flags("dqn", *flags)))
+
+    first = run(copy_of("dqn.py"), "--total-timesteps", 400)
+    added = copy_of("dqn.py", ("    gamma: Share", "    bonus: float = 0.0\n    gamma: Share"))
+    assert evaluate.load("run", script="mine.py").args.bonus == 0
+    with pytest.raises(UserError, match="--bonus was 0.0, not 0.5"):
+        run(added, "--bonus", 0.5)
+    assert run(added, "--total-timesteps", 400)["script_hash"] == first["script_hash"]
+    assert run(added)["script_hash"].startswith(first["script_hash"] + "+")  # both trained it
+
+    run(added, "--bonus", 0.5, "--run-dir", "other")
+    with pytest.raises(UserError, match="--bonus was 0.5, not 0.0"):
+        run(copy_of("dqn.py"), "--run-dir", "other")
+
+
+def test_a_truncated_result_is_written_again():
+    before = outcome(train("gps"))
+    Path("run/test.json").write_bytes(Path("run/test.json").read_bytes()[:500])
+    assert outcome(train("gps")) == before

@@ -19,7 +19,7 @@ OBSERVATIONS = {
     "image": spaces.Box(0, 255, (5, 6, 3), np.uint8),
     "photo": spaces.Box(0, 255, (40, 40), np.uint8),
     "image and number": spaces.Dict(a=spaces.Box(0, 1, (2, 5, 5)), b=spaces.Discrete(2)),
-    "film": spaces.Box(0, 255, (4000, 4000, 3), np.uint8),
+    "film": spaces.Box(0, 255, (600, 600, 3), np.uint8),
     "text": spaces.Text(3),
 }
 ACTIONS = {
@@ -42,7 +42,7 @@ class Habits(gymnasium.Env):
             shared_chance,
         )
 
-    def reset(self, seed=None):  # no `options`
+    def reset(self, seed=None, options=None):
         super().reset(seed=seed)
         if self.shared_chance and seed is not None:
             random.seed(seed)
