@@ -6,7 +6,6 @@ B is the batch. docs/baselines.md sets the baselines side by side.
 """
 
 import copy
-import itertools
 import random
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -77,11 +76,12 @@ def make_env(args: Args) -> gymnasium.Env:
     return maze_env.make(args)
 
 
-def make_mlp(*sizes: int) -> nn.Sequential:
+def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(sizes):
-        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.1, inplace=True)]
-    return nn.Sequential(*layers[:-1])
+    for inputs, outputs in zip(sizes, sizes[1:-1]):
+        layers += [nn.Linear(inputs, outputs)] + ([nn.LayerNorm(outputs)] if norm else [])
+        layers += [nn.LeakyReLU(0.1, inplace=True)]
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
 class Policy(nn.Module):
@@ -235,12 +235,8 @@ def train(args: Args) -> maze_env.Result:
     np.random.seed(args.seed)
     torch.manual_seed(args.seed)
     env.reset(seed=args.seed)
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.set_num_threads(args.num_threads)
-    torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    widths = [args.layers]
-    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, widths, buffers=0)
+    maze_env.prepare(args, env, device, buffers=0)  # sets the threads, and checks the memory
 
     policy = Policy(args, *spaces).to(device)
     target_policy = copy.deepcopy(policy)
@@ -279,10 +275,7 @@ def train(args: Args) -> maze_env.Result:
                 if step % args.target_network_frequency == 0:
                     soft_update(pairs, args.tau)
             if step % 1000 == 0:
-                writer.add_scalar("charts/episodic_return", np.mean(env.return_queue), step)
-                writer.add_scalar("charts/episodic_length", np.mean(env.length_queue), step)
-                writer.add_scalar("charts/sequence_length", np.mean(lengths), step)
-                writer.add_scalar("charts/SPS", run.steps_per_second(step), step)
+                run.log_episodes(step, lengths, writer)  # returns, lengths and speed
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save

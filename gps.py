@@ -3,11 +3,10 @@ Reinforcement Learning". Section numbers are that paper's; docs/gps.md walks thr
 
 The actor turns an observation into an embedding, a frozen decoder turns that into a sequence of
 moves, and the critic values the whole sequence. B is the batch, L the longest sequence, and the T
-tokens are the moves and EOS.
+tokens are the moves and EOS, the end of a sequence.
 """
 
 import copy
-import itertools
 import random
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -107,22 +106,18 @@ PRESETS = {
     "fast": Args(),
     "paper": Args(
         preset="paper", observation="grid", logit_scale=1.0, mask_empty=False, discount_moves=False,
-        actor_layers=(512, 128, 32), critic_layers=(512, 128, 32), clamp_targets=False,
+        actor_layers=(512, 128, 32), critic_layers=(512, 128, 32), clamp_targets=False, tau=0.005,
         learning_rate=1e-4, actor_learning_rate=1e-4, weight_decay=1e-4, exploration_steps=15_000,
-        buffer_size=50_000, batch_size=256, train_frequency=1,
-        tau=0.005, target_network_frequency=10, actor_target_network_frequency=10,
-    ),
+        buffer_size=50_000, batch_size=256, train_frequency=1, target_network_frequency=10,
+        actor_target_network_frequency=10),
     "best": Args(
-        preset="best", use_gumbel=True, num_samples=8, single_moves=True,
-        decision_cost=0.08, relative_cost=True, weight_decay=0.0, buffer_size=300_000, end_e=0.3,
-    ),
+        preset="best", use_gumbel=True, weight_decay=0.0, buffer_size=300_000, end_e=0.3,
+        num_samples=8, single_moves=True, decision_cost=0.08, relative_cost=True),
     "control": Args(
         preset="control", val_frequency=10_000, val_size=50, test_size=100, clamp_targets=False,
         layer_norm=True, weight_decay=0.0, buffer_size=300_000, exploration_steps=20_000,
-        num_samples=8, single_moves=True, decision_cost=0.025, relative_cost=True,
-        train_frequency=8, policy_frequency=4,
-        target_network_frequency=8, actor_target_network_frequency=8,
-    ),
+        train_frequency=8, policy_frequency=4, target_network_frequency=8,
+        num_samples=8, single_moves=True, decision_cost=0.03, relative_cost=True),
 }  # fmt: skip
 
 
@@ -140,15 +135,14 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
     cnn = nn.Sequential(
         nn.Conv2d(example.shape[1], 16, 2, stride), nn.ReLU(),
         nn.Conv2d(16, 32, 2, stride), nn.ReLU(),
-        nn.Conv2d(32, 64, 2, stride), nn.ReLU(),
-        nn.Flatten(),
+        nn.Conv2d(32, 64, 2, stride), nn.ReLU(), nn.Flatten(),
     )  # fmt: skip
     return cnn, cnn(example).numel()
 
 
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(sizes[:-1]):
+    for inputs, outputs in zip(sizes, sizes[1:-1]):
         layers += [nn.Linear(inputs, outputs)] + ([nn.LayerNorm(outputs)] if norm else [])
         layers += [nn.LeakyReLU(0.1, inplace=True)]
     return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
@@ -224,7 +218,7 @@ class Policy(nn.Module):
         super().__init__()
         self.args, self.eos = args, int(action_space.n)
         self.actor = Actor(args, observation_space)
-        shape = args.sequence_length, self.eos + 1
+        shape = args.sequence_length, self.eos + 1  # [L, T]
         self.decoder = make_decoder(args.latent_size, *shape, args.decoder_width)
         self.decoder.requires_grad_(False)
         self.no_empty = nn.Buffer(torch.zeros(shape))
@@ -237,10 +231,9 @@ class Policy(nn.Module):
     def logits(self, obs: Tensor, samples: int = 1) -> Tensor:
         """[B * samples, L, T]. With Gumbel noise, their argmax is a sample from their softmax."""
         logits = self.decoder(self.actor(obs)) * self.args.logit_scale
-        if self.args.mask_empty:
-            logits = logits + self.no_empty
-        else:  # the actor may choose it, but noise may not: that penalty would drown all rewards
-            logits = logits + self.no_empty * (logits[:, :1].argmax(2, keepdim=True) != self.eos)
+        # Where the actor may choose the empty sequence, noise may not: its penalty drowns rewards.
+        ruled_out = self.args.mask_empty or logits[:, :1].argmax(2, keepdim=True) != self.eos
+        logits = logits + self.no_empty * ruled_out
         if self.args.use_gumbel:
             logits = logits[:, None].expand(-1, samples, -1, -1).flatten(0, 1)
             logits = logits - (-torch.rand_like(logits).log()).log()
@@ -351,12 +344,9 @@ class ReplayBuffer:
 def spans(length: int, args: Args) -> list[tuple[int, int]]:
     """The slices of a sequence that are replayed, each once (Section 3.4)."""
     chosen = {(0, length)}
-    if args.store_singles:
-        chosen.update((i, i + 1) for i in range(length))
-    if args.store_prefixes:
-        chosen.update((0, j) for j in range(1, length))
-    if args.store_suffixes:
-        chosen.update((i, length) for i in range(1, length))
+    chosen |= {(i, i + 1) for i in range(length) if args.store_singles}
+    chosen |= {(0, j) for j in range(1, length) if args.store_prefixes}
+    chosen |= {(i, length) for i in range(1, length) if args.store_suffixes}
     return sorted(chosen)
 
 
@@ -368,13 +358,12 @@ def subsequences(
         discount = 0.0 if terminated else args.gamma
         return [(states[0], [eos] * args.sequence_length, EMPTY_REWARD, discount, states[1])]
     transitions, made = [], len(rewards)
+    inner_gamma = args.gamma if args.discount_moves else 1
     # A slice that reaches past the episode's end gets that outcome. Were it left out, it would be
     # stored only when it survives, and its value would never see the end. A time limit cuts it.
     for i, j in spans(len(sequence) if terminated else made, args):
         if i < made:
-            reward = 0.0  # R(A) = r_0 + gamma r_1 + gamma^2 r_2 + ..., summed from the end
-            for later in reversed(rewards[i:j]):
-                reward = later + (args.gamma if args.discount_moves else 1) * reward
+            reward = sum(inner_gamma**k * r for k, r in enumerate(rewards[i:j]))  # R(A)
             ended = terminated and j >= made
             discount = 0.0 if ended else args.gamma ** (j - i if args.discount_moves else 1)
             action = sequence[i:j] + [eos] * (args.sequence_length - (j - i))
@@ -424,12 +413,8 @@ def train(args: Args) -> maze_env.Result:
     np.random.seed(args.seed)
     torch.manual_seed(args.seed)
     env.reset(seed=args.seed)
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.set_num_threads(args.num_threads)
-    torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    sizes = args.buffer_size, args.batch_size, [args.actor_layers, args.critic_layers]
-    maze_env.check_sizes(spaces[0], device, *sizes)
+    maze_env.prepare(args, env, device)  # sets the threads, and checks the memory
 
     decoder, pool = load_decoder(args, int(env.action_space.n))
     policy = Policy(args, *spaces).to(device)
@@ -463,12 +448,9 @@ def train(args: Args) -> maze_env.Result:
         return {"actor_loss": loss.detach()}
 
     if graphs:
-        from tensordict.nn import CudaGraphModule
+        update_critic, update_actor = maze_env.as_cuda_graphs(update_critic, update_actor)
 
-        update_critic, update_actor = CudaGraphModule(update_critic), CudaGraphModule(update_actor)
-
-    plus = "+" if policy.critic or args.decision_cost else ""
-    name = f"GPS{plus}" if args.use_gumbel else f"GPS-D{plus}"
+    name = ("GPS" if args.use_gumbel else "GPS-D") + "+" * bool(policy.critic or args.decision_cost)
     run = maze_env.Run(args, env, name, target_policy, make_env)
     step = run.resume(
         policy=policy, critic=critic, target_policy=target_policy, target_critic=target_critic,
@@ -496,10 +478,7 @@ def train(args: Args) -> maze_env.Result:
                 if step % args.actor_target_network_frequency == 0:
                     soft_update(actor_pairs, args.tau)
             if step % 1000 == 0:
-                writer.add_scalar("charts/episodic_return", np.mean(env.return_queue), step)
-                writer.add_scalar("charts/episodic_length", np.mean(env.length_queue), step)
-                writer.add_scalar("charts/sequence_length", np.mean(lengths), step)
-                writer.add_scalar("charts/SPS", run.steps_per_second(step), step)
+                run.log_episodes(step, lengths, writer)  # returns, lengths and speed
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save

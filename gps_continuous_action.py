@@ -7,7 +7,6 @@ last column that is 1 after its end. docs/continuous.md has the results.
 """
 
 import copy
-import itertools
 import random
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -100,15 +99,14 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
     cnn = nn.Sequential(
         nn.Conv2d(example.shape[1], 16, 2, stride), nn.ReLU(),
         nn.Conv2d(16, 32, 2, stride), nn.ReLU(),
-        nn.Conv2d(32, 64, 2, stride), nn.ReLU(),
-        nn.Flatten(),
+        nn.Conv2d(32, 64, 2, stride), nn.ReLU(), nn.Flatten(),
     )  # fmt: skip
     return cnn, cnn(example).numel()
 
 
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(sizes[:-1]):
+    for inputs, outputs in zip(sizes, sizes[1:-1]):
         layers += [nn.Linear(inputs, outputs)] + ([nn.LayerNorm(outputs)] if norm else [])
         layers += [nn.LeakyReLU(0.1, inplace=True)]
     return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
@@ -261,8 +259,8 @@ def spans(length: int, args: Args) -> list[tuple[int, int]]:
     """The slices of a sequence that are replayed, each once (Section 3.4)."""
     chosen = {(i, i + 1) for i in range(length)}
     if not args.one_move:
-        chosen.update((0, j) for j in range(1, length + 1))
-        chosen.update((i, length) for i in range(1, length))
+        chosen |= {(0, j) for j in range(1, length + 1)}
+        chosen |= {(i, length) for i in range(1, length)}
     return sorted(chosen)
 
 
@@ -275,11 +273,8 @@ def subsequences(
     # stored only when it survives, and its value would never see the end. A time limit cuts it.
     for i, j in spans(len(sequence) if terminated else made, args):
         if i < made:
-            reward = 0.0  # R(A) = r_0 + gamma r_1 + gamma^2 r_2 + ..., summed from the end
-            for later in reversed(rewards[i:j]):
-                reward = later + args.gamma * reward
-            ended = terminated and j >= made
-            discount = 0.0 if ended else args.gamma ** (j - i)
+            reward = sum(args.gamma**k * r for k, r in enumerate(rewards[i:j]))  # R(A)
+            discount = 0.0 if terminated and j >= made else args.gamma ** (j - i)
             action = np.zeros((args.sequence_length, sequence.shape[1] + 1), np.float32)
             action[: j - i, :-1], action[j - i :, -1] = sequence[i:j], 1
             transitions.append((states[i], action, reward, discount, states[min(j, made)]))
@@ -329,12 +324,8 @@ def train(args: Args) -> maze_env.Result:
     np.random.seed(args.seed)
     torch.manual_seed(args.seed)
     env.reset(seed=args.seed)
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.set_num_threads(args.num_threads)
-    torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    sizes = args.buffer_size, args.batch_size, [args.actor_layers, args.critic_layers]
-    maze_env.check_sizes(spaces[0], device, *sizes)
+    maze_env.prepare(args, env, device)  # sets the threads, and checks the memory
 
     pool = make_pool(20_000, args.sequence_length, env.action_space.shape[0])
     policy, critic = Policy(args, *spaces).to(device), Critic(args, *spaces).to(device)
@@ -392,10 +383,7 @@ def train(args: Args) -> maze_env.Result:
                 if step % args.actor_target_network_frequency == 0:
                     soft_update(actor_pairs, args.tau)
             if step % 1000 == 0:
-                writer.add_scalar("charts/episodic_return", np.mean(env.return_queue), step)
-                writer.add_scalar("charts/episodic_length", np.mean(env.length_queue), step)
-                writer.add_scalar("charts/sequence_length", np.mean(lengths), step)
-                writer.add_scalar("charts/SPS", run.steps_per_second(step), step)
+                run.log_episodes(step, lengths, writer)  # returns, lengths and speed
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save

@@ -40,6 +40,7 @@ read_preset, resolve, run_length = _harness.read_preset, _harness.resolve, _harn
 Run = _harness.Run
 UserError = _mazes.UserError
 discrete, continuous, bare_maze = _harness.discrete, _harness.continuous, _harness.on_maze.bare_maze
+prepare, as_cuda_graphs = _harness.prepare, _harness.as_cuda_graphs
 check_sizes, conv_stride = _harness.check_sizes, _harness.conv_stride
 DECODER_PATH = _harness.DECODER_PATH
 load_decoder, load_pool = _harness.load_decoder, _harness.load_pool

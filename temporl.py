@@ -4,7 +4,6 @@ B is the batch. docs/baselines.md sets the baselines side by side.
 """
 
 import copy
-import itertools
 import random
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -75,7 +74,8 @@ PRESETS = {
     ),
     "control": Args(
         preset="control", val_frequency=10_000, val_size=50, test_size=100, clamp_targets=False,
-        layer_norm=True, weight_decay=0.0, end_e=0.05, exploration_steps=10_000,
+        layer_norm=True, weight_decay=0.0, exploration_steps=20_000,
+        train_frequency=8, target_network_frequency=8,
     ),
 }  # fmt: skip
 
@@ -94,15 +94,14 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
     cnn = nn.Sequential(
         nn.Conv2d(example.shape[1], 16, 2, stride), nn.ReLU(),
         nn.Conv2d(16, 32, 2, stride), nn.ReLU(),
-        nn.Conv2d(32, 64, 2, stride), nn.ReLU(),
-        nn.Flatten(),
+        nn.Conv2d(32, 64, 2, stride), nn.ReLU(), nn.Flatten(),
     )  # fmt: skip
     return cnn, cnn(example).numel()
 
 
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(sizes[:-1]):
+    for inputs, outputs in zip(sizes, sizes[1:-1]):
         layers += [nn.Linear(inputs, outputs)] + ([nn.LayerNorm(outputs)] if norm else [])
         layers += [nn.LeakyReLU(0.1, inplace=True)]
     return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
@@ -266,12 +265,8 @@ def train(args: Args) -> maze_env.Result:
     np.random.seed(args.seed)
     torch.manual_seed(args.seed)
     env.reset(seed=args.seed)
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    torch.set_num_threads(args.num_threads)
-    torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    widths = [args.layers] * 2
-    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, widths, buffers=2)
+    maze_env.prepare(args, env, device, buffers=2)  # sets the threads, and checks the memory
 
     policy = Policy(args, *spaces).to(device)
     target_policy = copy.deepcopy(policy)
@@ -329,10 +324,7 @@ def train(args: Args) -> maze_env.Result:
                 if step % args.target_network_frequency == 0:
                     soft_update(pairs, args.tau)
             if step % 1000 == 0:
-                writer.add_scalar("charts/episodic_return", np.mean(env.return_queue), step)
-                writer.add_scalar("charts/episodic_length", np.mean(env.length_queue), step)
-                writer.add_scalar("charts/sequence_length", np.mean(lengths), step)
-                writer.add_scalar("charts/SPS", run.steps_per_second(step), step)
+                run.log_episodes(step, lengths, writer)  # returns, lengths and speed
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save

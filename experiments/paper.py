@@ -1,9 +1,10 @@
-"""The GPS paper's experiments as named sweeps: train what is missing, then print the tables.
+"""The paper's experiments and ours, as named sweeps: train what is missing, then print the tables.
 
 They share one folder, so a run that several of them need is made once.
 """
 
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -28,8 +29,14 @@ class _Experiment(NamedTuple):
     scripts: dict[str, str]  # by label
     env_ids: tuple[str, ...] = ("16x16_corridors", "24x24")
     controls: bool = False
+    flags: dict[str, str] = {}  # by environment, or by "label on environment"
+    has_paper_preset: bool = True
 
 
+_Name = Literal[
+    "main", "hindsight", "replay", "actor-size", "reward", "train-size",
+    "control", "continuous", "best", "lead", "unseen", "slip",
+]  # fmt: skip
 _GPS = "gps --use-gumbel"
 _EXPERIMENTS = {
     "main": _Experiment(  # Tables 2 and 3, Appendix J
@@ -38,7 +45,10 @@ _EXPERIMENTS = {
         controls=True,
     ),
     "hindsight": _Experiment(  # not the paper's protocol
-        {"GPS-HER": "gps_her --use-gumbel", "DQN-HER": "dqn_her"}, env_ids=("all",), controls=True
+        {"GPS-HER": "gps_her --use-gumbel", "DQN-HER": "dqn_her"},
+        env_ids=("all",),
+        controls=True,
+        has_paper_preset=False,
     ),
     "replay": _Experiment(  # Figure 3
         {
@@ -66,6 +76,18 @@ _EXPERIMENTS = {
         },
         env_ids=("24x24", "24x24_obstacles_25"),  # corridors has fewer than 2000 training tasks
     ),
+    "control": _Experiment(
+        {"GPS+": _GPS, "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"},
+        env_ids=(
+            *("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "FrozenLake-v1", "LunarLander-v3"),
+            *("minigrid:MiniGrid-Empty-8x8-v0", "minigrid:MiniGrid-DoorKey-5x5-v0", "Taxi-v4"),
+        ),
+        flags={
+            "LunarLander-v3": "--total-timesteps 300000 --val-frequency 20000",
+            "minigrid:MiniGrid-DoorKey-5x5-v0": "--total-timesteps 60000",
+        },
+        has_paper_preset=False,
+    ),
 }
 
 
@@ -73,9 +95,7 @@ _EXPERIMENTS = {
 class Args(sweep.Args):
     """Run one of the paper's experiments, or what is left of it, and print its tables."""
 
-    name: tyro.conf.Positional[
-        Literal["main", "hindsight", "replay", "actor-size", "reward", "train-size"]
-    ]
+    name: tyro.conf.Positional[_Name]
     """the experiment"""
     preset: Literal["fast", "paper"] = "fast"
     """the scripts' preset; `paper` needs GPUs"""
@@ -96,26 +116,38 @@ def _results(label: str, folder: Path, controls: bool) -> list[Result]:
         control = evaluate.Args((), greedy=sampled, eval_epsilon=0 if sampled else 0.1)
         name = f"{label}, greedy" if sampled else f"{label}, ε 0.1"
         results.append(evaluate.replay(folder / "best.pt", control) | {"label": name})
-    return [result | {"outside_pool": outside_pool(result)} for result in results]
+    results = [result | {"outside_pool": outside_pool(result)} for result in results]
+    return list(map(maze_env._reports.without_episodes, results))
+
+
+def _runs(args: Args) -> Iterator[tuple[str, sweep.Args]]:
+    """The experiment as a sweep for each method and environment."""
+    experiment = _EXPERIMENTS[args.name]
+    if args.preset == "paper" and not experiment.has_paper_preset:
+        raise UserError(f"the experiment {args.name} has no preset `paper`")
+    for label, script in experiment.scripts.items():
+        for env_id in args.env_ids or experiment.env_ids:
+            words = [
+                script,
+                experiment.flags.get(env_id, ""),
+                experiment.flags.get(f"{label} on {env_id}", ""),
+            ]
+            words += ["--preset paper"] * (args.preset == "paper")
+            yield label, replace(args, scripts=(" ".join(words).strip(),), env_ids=(env_id,))
 
 
 def main(args: Args) -> None:
-    if args.name == "hindsight" and args.preset == "paper":
-        raise UserError("the hindsight scripts have no preset `paper`")
-    experiment = _EXPERIMENTS[args.name]
-    preset = " --preset paper" if args.preset == "paper" else ""
-    scripts = {label: script + preset for label, script in experiment.scripts.items()}
-    args = replace(args, scripts=(*scripts.values(),), env_ids=args.env_ids or experiment.env_ids)
-    sweep.main(args)
+    runs = list(_runs(args))
+    sweep._run_all([each for _, each in runs], args)
     if args.dry_run:
         return
 
     torch.set_num_threads(1)
     results = [
         result
-        for label, script in scripts.items()
-        for folder in sweep.folders(replace(args, scripts=(script,)))
-        for result in _results(label, folder, experiment.controls)
+        for label, each in runs
+        for folder in sweep.folders(each)
+        for result in _results(label, folder, _EXPERIMENTS[args.name].controls)
     ]
     for table in tables(results):
         print(table.render())

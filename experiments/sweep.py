@@ -10,7 +10,7 @@ import shlex
 import shutil
 import sys
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -175,8 +175,14 @@ def _set_aside(job: Job, out: Path) -> None:
 
 
 def main(args: Args) -> None:
+    _run_all([args], args)
+
+
+def _run_all(sweeps: list[Args], args: Args) -> None:
+    """The runs of several sweeps as one, seed by seed, in the way that `args` say."""
     maze_env.check_ranges(args)
-    jobs = _jobs(args)
+    each_seed = [replace(each, seeds=(seed,)) for seed in args.seeds for each in sweeps]
+    jobs = list({job.folder: job for each in each_seed for job in _jobs(each)}.values())
     redo = _settle_stale(jobs, args)
     left = [job for job in jobs if job in redo or not job.finished()]
     print(f"{len(jobs)} runs in {args.out}: {len(jobs) - len(left)} finished, {len(left)} to run")

@@ -3,6 +3,7 @@
 from . import agents, environments, on_maze
 from .actions import continuous, discrete
 from .decoders import DECODER_PATH, load_decoder, load_pool
+from .devices import as_cuda_graphs, prepare
 from .errors import shell_line, short_errors
 from .files import load, load_results, new_run_dir, replacing, save
 from .flags import BOOKKEEPING, Args, DecoderArgs
@@ -24,8 +25,9 @@ from .settings import read_preset, resolve, run_length
 
 __all__ = [
     "Args", "BOOKKEEPING", "Count", "DECODER_PATH", "DecoderArgs", "Length", "Natural",
-    "NonNegative", "Played", "Positive", "Run", "Share", "Size", "agents", "at_most",
-    "check_ranges", "check_sizes", "continuous", "conv_stride", "discrete", "environments", "load",
-    "load_decoder", "load_pool", "load_results", "new_run_dir", "on_maze", "read_preset",
-    "replacing", "resolve", "run_length", "save", "shell_line", "short_errors",
+    "NonNegative", "Played", "Positive", "Run", "Share", "Size", "agents", "as_cuda_graphs",
+    "at_most", "check_ranges", "check_sizes", "continuous", "conv_stride", "discrete",
+    "environments", "load", "load_decoder", "load_pool", "load_results", "new_run_dir", "on_maze",
+    "prepare", "read_preset", "replacing", "resolve", "run_length", "save", "shell_line",
+    "short_errors",
 ]  # fmt: skip

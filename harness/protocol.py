@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import gymnasium
@@ -125,6 +126,14 @@ class Run:
 
     def steps_per_second(self, step: int) -> float:
         return (step - self._first[0]) / (time.perf_counter() - self._first[1])
+
+    def log_episodes(self, step: int, lengths: Sequence[int], writer: "SummaryWriter") -> None:
+        """CleanRL's charts, as means of the last 100 episodes; and the latest one's `lengths`."""
+        for name in "return", "length":
+            recent = self._env.get_wrapper_attr(f"{name}_queue")
+            writer.add_scalar(f"charts/episodic_{name}", fmean(recent), step)
+        writer.add_scalar("charts/sequence_length", fmean(lengths), step)
+        writer.add_scalar("charts/SPS", self.steps_per_second(step), step)
 
     def end_episode(self, step: int, losses: Mapping[str, Any], writer: "SummaryWriter") -> None:
         """Validate, test and save, when they are due. `losses` are the latest ones."""

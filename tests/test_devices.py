@@ -60,7 +60,7 @@ def test_the_real_updates_and_the_policy_stay_on_the_device(name, flags, monkeyp
     with monkeypatch.context() as patch, pytest.raises(Built) as built:
         patch.setattr(script, "torch", OnMeta())
         patch.setattr(torch.optim, "Adam", lambda *a, **k: adam(*a, **k | {"fused": False}))
-        patch.setattr(maze_env, "check_sizes", lambda *_, **__: None)
+        patch.setattr(maze_env, "prepare", lambda *_, **__: None)
         patch.setattr(maze_env, "Run", stop)
         script.train(args)
     local = SimpleNamespace(**built.value.args[0])

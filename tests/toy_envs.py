@@ -41,6 +41,8 @@ class Habits(gymnasium.Env):
             ends,
             shared_chance,
         )
+        if observation == "huge bounds":
+            self.obs = np.ones((2, 2))
 
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
