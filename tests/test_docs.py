@@ -1,14 +1,14 @@
 import doctest
 import re
-from pathlib import Path
 from textwrap import indent
 
 import pytest
-from conftest import ROOT, python
+from conftest import ROOT, copy_of, tiny_flags
 
 from experiments import tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES_OF_RESULTS = ["results", "experiments", "environments", "continuous"]
 SOURCE = (ROOT / "gps.py").read_text("utf-8")
 
 
@@ -25,20 +25,23 @@ def test_the_excerpts_are_in_the_source_in_that_order():
         assert (place := max(found)) >= 0, excerpt
 
 
-def test_the_worked_decision():
-    failed, tried = doctest.testfile(str(ROOT / "docs/gps.md"), False, encoding="utf-8")
-    assert not failed and tried > 10
+@pytest.mark.parametrize("page", ["gps.md", "agents.md"])
+def test_the_worked_examples(page):
+    failed, tried = doctest.testfile(str(ROOT / "docs" / page), False, encoding="utf-8")
+    assert not failed and tried > 4
 
 
 def test_the_variant_can_be_made_as_written():
-    source = SOURCE
-    for diff in blocks("docs/variant.md", "diff"):
-        before, after = (re.sub(pattern, "", diff) for pattern in (r"(?m)^ |^\+.*\n", r"(?m)^."))
-        assert source.count(before) == 1
-        source = source.replace(before, after)
-    Path("my_gps.py").write_text(source, "utf-8")
-    program = "from my_gps import *; print(subsequences([3], 'ab', [1], True, 4, Args())[0][2])"
-    assert python("-c", program).stdout.strip() == "0.97"
+    edits = [
+        [re.sub(rf"(?m)^\{sign}.*\n|^.", "", diff) for sign in "+-"]
+        for diff in blocks("docs/variant.md", "diff")
+    ]
+    script, pools = copy_of("gps.py", *edits), []
+    play_episode = script.play_episode
+    script.play_episode = lambda *given: pools.append(given[2]) or play_episode(*given)
+    result = script.train(script.parse_args(tiny_flags("gps")))
+    assert result["wrappers"] == ["TransformAction"]
+    assert max(tokens.count(4) for tokens in pools[0]) == 5
 
 
 def rows(text):
@@ -47,7 +50,7 @@ def rows(text):
     return "\n".join("|".join(cell.strip() for cell in line.split("|")) for line in lines)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/results.md", "docs/experiments.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES_OF_RESULTS)])
 def test_the_tables_are_those_of_the_results(page):
     text = (ROOT / page).read_text("utf-8")
     marked = re.findall(r"<!-- ([\w -]+): (.+) -->\n((?:\|.*\n)+)", text)
