@@ -42,17 +42,17 @@ class Args(maze_env.Args):
     """the most moves in a sequence"""
     decoder_steps: Count = 1500
     """gradient steps of the decoder's training, with which a run begins"""
-    decision_cost: NonNegative = 0.025
-    """subtracted from each replayed sequence's reward, in units of the values' spread"""
+    length_bonus: NonNegative = 0.02
+    """what the actor gains by a longer sequence, in units of the values' spread"""
     one_move: bool = False
     """a control: decide at every move, and use sequences only to explore"""
     actor_layers: tuple[Size, ...] = (128, 128)
     """the actor's hidden layers"""
     critic_layers: tuple[Size, ...] = (128, 128)
     """the critic's hidden layers"""
-    learning_rate: Positive = 2e-3
+    learning_rate: Positive = 1e-3
     """the critic's learning rate"""
-    actor_learning_rate: Positive = 1e-3
+    actor_learning_rate: Positive = 3e-4
     """the actor's learning rate"""
     gamma: Share = 0.99
     """the discount"""
@@ -74,11 +74,11 @@ class Args(maze_env.Args):
     """moves per update of the actor's target"""
     start_e: Share = 1.0
     """epsilon at the start"""
-    end_e: Share = 0.05
+    end_e: Share = 0.1
     """epsilon at the end"""
     exploration_steps: Count = 20_000
     """moves from start-e to end-e"""
-    exploration_noise: NonNegative = 0.1
+    exploration_noise: NonNegative = 0.2
     """the standard deviation of the noise on the actor's actions, in training"""
 
 
@@ -214,16 +214,20 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, args: Args) -> Tensor:
+def td_target(batch: Batch, target_policy: Policy, target_critic: Critic) -> Tensor:
     """y = R(A) + gamma^n Q_target(s', PSD(Actor_target(s'))), where A has n moves."""
     next_value = target_critic(batch.next_obs, target_policy.sequences(batch.next_obs))
-    cost = args.decision_cost * next_value.std(correction=0)
-    return batch.reward - cost + batch.discount * next_value
+    return batch.reward + batch.discount * next_value
 
 
-def actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
-    """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder."""
-    return -critic(obs, policy.sequences(obs)).mean()
+def actor_loss(obs: Tensor, policy: Policy, critic: Critic, length_bonus: float) -> Tensor:
+    """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder.
+
+    One move is never worse than several, so without the bonus the sequences shrink to one.
+    """
+    sequences = policy.sequences(obs)
+    q, moves = critic(obs, sequences), (1 - sequences[:, :, -1]).sum(1)
+    return -(q + length_bonus * q.detach().std(correction=0) * moves.log()).mean()
 
 
 class ReplayBuffer:
@@ -295,7 +299,8 @@ def play_episode(
         else:
             rows = policy.sequences(torch.as_tensor(obs[None], device=device))[0].cpu().numpy()
             rows[:, :-1] += args.exploration_noise * np.random.randn(rows.shape[1] - 1)
-        sequence = rows[rows[:, -1] < 0.5, :-1].clip(-1, 1)
+        ended = rows[:, -1] > 0.5
+        sequence = rows[~ended, :-1].clip(-1, 1)
 
         states, rewards = [obs], []
         for move in sequence:
@@ -342,14 +347,14 @@ def train(args: Args) -> maze_env.Result:
     def update_critic(batch: Batch) -> dict[str, Tensor]:
         """One step on the critic's loss, (Q(s, A) - y)^2."""
         q = critic(batch.obs, batch.action)
-        loss = F.mse_loss(q, td_target(batch, target_policy, target_critic, args))
+        loss = F.mse_loss(q, td_target(batch, target_policy, target_critic))
         critic_optimizer.zero_grad()
         loss.backward()
         critic_optimizer.step()
         return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
     def update_actor(obs: Tensor) -> dict[str, Tensor]:
-        loss = actor_loss(obs, policy, critic)
+        loss = actor_loss(obs, policy, critic, args.length_bonus)
         actor_optimizer.zero_grad()
         loss.backward(inputs=actor_weights)
         actor_optimizer.step()

@@ -134,6 +134,8 @@ def accuracies(
 
 def train(args: Args) -> None:
     maze_env.check_ranges(args)
+    if (args.num_actions or 0) * args.sequence_length > POOL_LIMIT:
+        raise maze_env.UserError(f"--num-actions x --sequence-length must be at most {POOL_LIMIT}")
     random.seed(args.seed)
     torch.manual_seed(args.seed)
     torch.set_num_threads(args.num_threads)

@@ -35,7 +35,7 @@ class _Experiment(NamedTuple):
 
 _Name = Literal[
     "main", "hindsight", "replay", "actor-size", "reward", "train-size",
-    "control", "continuous", "best", "lead", "unseen", "slip",
+    "control", "continuous",
 ]  # fmt: skip
 _GPS = "gps --use-gumbel"
 _EXPERIMENTS = {
@@ -84,7 +84,26 @@ _EXPERIMENTS = {
         ),
         flags={
             "LunarLander-v3": "--total-timesteps 300000 --val-frequency 20000",
-            "minigrid:MiniGrid-DoorKey-5x5-v0": "--total-timesteps 60000",
+            "minigrid:MiniGrid-DoorKey-5x5-v0": "--total-timesteps 40000",
+        },
+        has_paper_preset=False,
+    ),
+    "continuous": _Experiment(
+        {
+            "GPS-C": "gps_continuous_action",
+            "GPS-C1": "gps_continuous_action --one-move",
+            "TD3": "experiments/_sb3_td3",
+        },
+        env_ids=(
+            "Pendulum-v1",
+            "MountainCarContinuous-v0",
+            "LunarLanderContinuous-v3",
+            "Hopper-v5",
+        ),
+        flags={
+            "LunarLanderContinuous-v3": "--total-timesteps 240000",
+            "Hopper-v5": "--total-timesteps 300000",
+            "TD3 on MountainCarContinuous-v0": "--correlated-noise --noise 0.5",
         },
         has_paper_preset=False,
     ),

@@ -22,6 +22,8 @@ def policy_space(space: Space) -> Space:
 def own_action(space: Any, action: Any) -> Any:
     if isinstance(space, Discrete):
         return int(action) + int(space.start)
+    if np.isnan(action).any():
+        raise UserError("an action is not finite; the checkpoints are from before")
     scaled = space.low + (np.reshape(action, space.shape) + 1) / 2 * (space.high - space.low)
     return np.asarray(scaled.clip(space.low, space.high), space.dtype)
 
@@ -41,7 +43,7 @@ def own_plans(space: Any, padded: np.ndarray) -> list[list[Any]]:
     return [row[:n] for row, n in zip((padded + int(space.start)).tolist(), lengths)]
 
 
-class _Stepper(gymnasium.Wrapper):
+class Stepper(gymnasium.Wrapper):
     """Takes a policy's actions, and gives a reward as the plain number that a script expects."""
 
     def __init__(self, env: gymnasium.Env) -> None:
@@ -83,4 +85,4 @@ def continuous(env: gymnasium.Env) -> Any:
 
 
 def _with_statistics(env: gymnasium.Env) -> gymnasium.Env:
-    return gymnasium.wrappers.RecordEpisodeStatistics(_Stepper(env), stats_key="_protoseq")
+    return gymnasium.wrappers.RecordEpisodeStatistics(Stepper(env), stats_key="_protoseq")

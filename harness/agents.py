@@ -105,7 +105,7 @@ class Agent:
             self._spaces: Any = env.observation_space, env.action_space
             self._scoring = on_maze.way_of_scoring(args, self.make_env, env)
             self._wrappers = wrapper_names(env)
-        if checkpoint["wrappers"] and not hasattr(script, "make_env"):
+        if set(checkpoint["wrappers"]) - set(self._wrappers) and not hasattr(script, "make_env"):
             raise UserError(
                 f"this agent was trained with the wrappers {', '.join(checkpoint['wrappers'])}; "
                 f"give {checkpoint['script']} a function make_env(args) that adds them"

@@ -29,9 +29,10 @@ def load_decoder(args: Any, num_actions: int) -> tuple[dict[str, Tensor], list[l
         )
     file = files.load(path, "decoder")
     weights, length = file["decoder"], file["pool"].shape[1]
-    if len(weights["6.weight"]) != length * (num_actions + 1):
+    first, *_, last = weights.values()
+    if len(last) != length * (num_actions + 1):
         raise UserError(f"{path} is no decoder for {num_actions} actions")
-    args.decoder_width, args.latent_size = weights["0.weight"].shape
+    args.decoder_width, args.latent_size = first.shape
     args.sequence_length, args.decoder_hash = length, digest(path.read_bytes())
     return weights, file["pool"].tolist()
 

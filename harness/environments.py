@@ -8,14 +8,22 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
-from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers import (
+    OrderEnforcing,
+    PassiveEnvChecker,
+    RecordEpisodeStatistics,
+    RecordVideo,
+    TimeLimit,
+)
 
 from ._below import UserError, mazes, note
+from .actions import Stepper
 from .flags import MAZE_FLAGS, Args, shared
 from .observations import as_array, left_out
 from .ranges import flag
 
 STEP_LIMIT = 1000  # for an environment that has none
+_PASSIVE = RecordEpisodeStatistics, RecordVideo, PassiveEnvChecker, OrderEnforcing, Stepper
 Wrap = Callable[[gymnasium.Env], gymnasium.Env]
 MakeEnv = Callable[[Any], gymnasium.Env]  # a script's make_env
 
@@ -29,9 +37,8 @@ def layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
 
 def wrapper_names(env: gymnasium.Env) -> list[str]:
     """Of those that may change what an agent sees, does or earns."""
-    passive = ("Record", "PassiveEnvChecker", "OrderEnforcing", "_Stepper")
-    names = [type(layer).__name__ for layer in layers(env)][:-1]
-    return [name for name in names if not name.startswith(passive)]
+    kinds = [type(layer) for layer in layers(env)][:-1]
+    return [kind.__name__ for kind in kinds if kind not in _PASSIVE]
 
 
 def _registered(env_id: str) -> str:

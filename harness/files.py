@@ -101,6 +101,8 @@ _RESULT_KEYS |= {"args": dict, "history": list}
 def load_results(path: Path) -> list[dict[str, Any]]:
     """The one result of a test.json, or the many of an export."""
     damaged = UserError(f"{path} is damaged, or is not the result of a run")
+    if path.name == "test.json" and path.with_name("resume.pt").exists():
+        damaged = UserError(f"{path} is damaged; the run's own command writes it again")
     try:
         text = read_text(path)
         documents = text.splitlines() if path.suffix == ".jsonl" else [text]

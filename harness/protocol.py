@@ -84,7 +84,11 @@ class Run:
         if (self.dir / "resume.pt").exists():
             step = self._restore(files.load(self.dir / "resume.pt", "resume"))
         elif (self.dir / "test.json").exists():
-            [self._result] = files.load_results(self.dir / "test.json")
+            try:
+                [self._result] = files.load_results(self.dir / "test.json")
+            except UserError as error:
+                advice = "without resume.pt, delete the folder to run it again"
+                raise UserError(f"{error}; {advice}") from error
             self._refuse_another(self._result, step := self._result["step"])
             if step < self.total_timesteps:
                 raise UserError(f"{self.dir} has no resume.pt to extend; use a new --run-dir")

@@ -76,9 +76,10 @@ def _settle_exploration(args: Any) -> None:
     """A fraction of the run is counted once, so that extending the run does not raise epsilon."""
     steps = max(1, int(args.exploration_fraction * args.total_timesteps))
     if args.exploration_steps is None:
-        stored = Path(args.run_dir or "", "resume.pt")
-        if args.run_dir and stored.exists():
-            steps = files.load(stored, "resume")["args"].get("exploration_steps", steps)
+        for name, kind in ("resume.pt", "resume"), ("best.pt", "checkpoint"):
+            if args.run_dir and (stored := Path(args.run_dir, name)).exists():
+                steps = files.load(stored, kind)["args"].get("exploration_steps", steps)
+                break
         args.exploration_steps = steps
     elif args.exploration_fraction != type(args).exploration_fraction:
         note("--exploration-fraction counts only with --exploration-steps None")

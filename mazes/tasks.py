@@ -1,8 +1,9 @@
 """Tasks, and their fixed split into train, validation and test. No run's seed reaches them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, wraps
 from random import Random
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,6 +22,16 @@ class Task(NamedTuple):
 
 
 Splits = dict[str, list[Task]]
+
+
+def _remembered(search: Callable[..., _T]) -> Callable[..., _T]:
+    """Scoring makes many environments of one maze, and each would search it again."""
+
+    @lru_cache(16)
+    def cached(cells: bytes, shape: tuple[int, ...], *rest: Any) -> _T:
+        return search(np.frombuffer(cells, bool).reshape(shape), *rest)
+
+    return wraps(search)(lambda walls, *rest: cached(walls.tobytes(), walls.shape, *rest))
 
 
 def _task(walls: Walls, start: int, goal: int, distance: int) -> Task:
@@ -52,6 +63,7 @@ def _deal(groups: Sequence[list[_T]], sizes: dict[str, int]) -> dict[str, list[_
     return {split: splits[split][: sizes[split]] for split in SPLITS}
 
 
+@_remembered
 def longest_path(walls: Walls) -> int | None:
     """The longest of all shortest paths; None on a map too large to try every start."""
     cells, successor = np.flatnonzero(~walls), successors(walls)
@@ -62,7 +74,13 @@ def longest_path(walls: Walls) -> int | None:
 
 def split_pairs(walls: Walls, low: int, high: int, sizes: dict[str, int]) -> Splits:
     """Split the pairs of cells whose shortest path has from `low` to `high` moves."""
-    cells, successor = np.flatnonzero(~walls), successors(walls)
+    splits = _split_pairs(walls, low, high, *(sizes[split] for split in SPLITS))
+    return {split: list(tasks) for split, tasks in splits.items()}
+
+
+@_remembered
+def _split_pairs(walls: Walls, low: int, high: int, *counts: int) -> Splits:
+    cells, successor, sizes = np.flatnonzero(~walls), successors(walls), dict(zip(SPLITS, counts))
     if len(cells) > _MOST_CELLS_TO_LIST:
         return {split: _sample(walls, low, high, split, sizes[split]) for split in SPLITS}
     table = np.array([distances(successor, cell, high)[cells] for cell in cells.tolist()])

@@ -247,6 +247,20 @@ def test_the_control_decides_at_every_move():
     assert (result["algorithm"], result["moves_per_decision"]) == ("GPS-C1", 1)
 
 
+def test_the_bonus_pulls_towards_longer_sequences():
+    args, env = continuous.Args(), toy_envs.Dial()
+    policy = continuous.Policy(args, env.observation_space, env.action_space)
+    policy.actor = policy.decoder = torch.nn.Identity()
+    logits = torch.zeros(50, 10, 2, requires_grad=True)
+    continuous.actor_loss(logits, policy, lambda *_: torch.arange(50.0), 0.1).backward()
+    assert (logits.grad[:, 1, 1] > 0).all() and not logits.grad[:, :, 0].any()  # a lower end logit
+
+
+def test_actions_that_are_not_finite_stop_the_run():
+    with pytest.raises(UserError, match="not finite"):
+        run(CONTINUOUS, "Dial-v0", "--learning-rate", 1e30, "--total-timesteps", 190)
+
+
 def test_it_learns_to_match_the_dial():
     """Random actions earn 3.3, and the best constant one 5."""
     flags = "--total-timesteps 5000 --decoder-steps 300 --exploration-steps 2000 --gamma 0.5"

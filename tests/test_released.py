@@ -80,7 +80,7 @@ def test_every_name_and_flag_is_there(module):
             if not dataclasses.is_dataclass(value):
                 assert [key for key in now if key in parameters] == parameters, name
             added = [now[key] for key in now if key not in parameters]
-            assert all(each.default is not each.empty for each in added), name
+            assert all(p.default is not p.empty or p.kind == p.VAR_POSITIONAL for p in added), name
 
 
 @pytest.mark.parametrize("name", RELEASE["presets"])
