@@ -112,7 +112,7 @@ PRESETS = {
         actor_target_network_frequency=10),
     "best": Args(
         preset="best", use_gumbel=True, weight_decay=0.0, buffer_size=300_000, end_e=0.3,
-        num_samples=8, single_moves=True, decision_cost=0.08, relative_cost=True),
+        num_samples=8, single_moves=True, decision_cost=0.2, relative_cost=True),
     "control": Args(
         preset="control", val_frequency=10_000, val_size=50, test_size=100, clamp_targets=False,
         layer_norm=True, weight_decay=0.0, buffer_size=300_000, exploration_steps=20_000,

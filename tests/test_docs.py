@@ -1,8 +1,11 @@
 import doctest
+import json
 import re
 from textwrap import indent
 
+import matplotlib.pyplot as plt
 import pytest
+import torch
 from conftest import ROOT, copy_of, tiny_flags
 
 from experiments import tables
@@ -65,3 +68,15 @@ def test_the_tables_are_those_of_the_results(page):
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / link).exists(), link
+
+
+def test_the_notebook_runs(monkeypatch):
+    pictures, names = [], {}
+    plt.switch_backend("agg")
+    monkeypatch.setattr(plt, "show", lambda: pictures.append(plt.gcf()) or plt.close())
+    with torch.enable_grad():  # the notebook turns it off
+        for cell in json.loads((ROOT / "one_decision.ipynb").read_text("utf-8"))["cells"]:
+            if cell["cell_type"] == "code":
+                exec("".join(cell["source"]), names)
+    assert len(pictures) == 6 and len(names["stored"]) == max(1, 3 * len(names["plan"]) - 3)
+    assert names["plan"][0] == 3  # the goal lies to the right
