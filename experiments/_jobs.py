@@ -44,7 +44,8 @@ class Job:
         if (result := self._result()) is None:
             return False
         usual = maze_env.run_length(result["env_id"], result["preset"])
-        own = (result["defaults"] or {}).get("total_timesteps")  # a script may have its own default
+        known = {} if result["defaults"] is None else result["args"] | result["defaults"]
+        own = known.get("total_timesteps")  # a script may have a default of its own
         return result["step"] == (self.steps or own or usual)
 
     def edited(self) -> list[str]:

@@ -84,6 +84,7 @@ _EXPERIMENTS = {
         ),
         flags={
             "LunarLander-v3": "--total-timesteps 300000 --val-frequency 20000",
+            "minigrid:MiniGrid-Empty-8x8-v0": "--total-timesteps 50000",
             "minigrid:MiniGrid-DoorKey-5x5-v0": "--total-timesteps 40000",
         },
         has_paper_preset=False,
@@ -101,6 +102,8 @@ _EXPERIMENTS = {
             "Hopper-v5",
         ),
         flags={
+            "Pendulum-v1": "--total-timesteps 50000",
+            "MountainCarContinuous-v0": "--total-timesteps 50000",
             "LunarLanderContinuous-v3": "--total-timesteps 240000",
             "Hopper-v5": "--total-timesteps 300000",
             "TD3 on MountainCarContinuous-v0": "--correlated-noise --noise 0.5",
