@@ -5,6 +5,7 @@ python evaluate.py RUN --video out.gif
 agent = evaluate.load(RUN)
 """
 
+import gc
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -225,5 +226,6 @@ def main(args: Args) -> None:
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # for χ², on Windows
+    gc.set_threshold(100_000)  # or collecting takes longer than reading the episodes
     with maze_env.short_errors():
         main(tyro.cli(Args))
