@@ -66,7 +66,8 @@ def test_readme_commands_run():
     for line in dict.fromkeys(lines):
         first, *words = shlex.split(line, comments=True)
         extra = SHORTER.get(
-            words[0] if first == "-m" else first, ["--total-timesteps", "50", "--test-size", "5", "--val-size", "2"]
+            words[0] if first == "-m" else first,
+            ["--total-timesteps", "50", "--test-size", "5", "--val-size", "2"],
         )
         words = [ROOT / word if word.startswith("results") else word for word in words]
         done = python(first if first == "-m" else ROOT / first, *words, *extra)
