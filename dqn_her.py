@@ -231,12 +231,8 @@ def train(args: Args) -> maze_env.Result:
         raise maze_env.UserError("--future-share and --random-share add up to more than 1")
     env = maze_env.discrete(make_env(args))
     spaces, maze = (env.observation_space, env.action_space), maze_env.bare_maze(env, args)
-    random.seed(args.seed)
-    np.random.seed(args.seed)
-    torch.manual_seed(args.seed)
-    env.reset(seed=args.seed)
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.prepare(args, env, device, buffers=0)  # sets the threads, and checks the memory
+    maze_env.prepare(args, env, device, buffers=0)  # seeds everything, and checks the memory
 
     policy = Policy(args, *spaces).to(device)
     target_policy = copy.deepcopy(policy)

@@ -96,27 +96,31 @@ class Args(maze_env.DecoderArgs):
     """sampled sequences per decision, of which the critic picks one"""
     single_moves: bool = False
     """let the critic pick from the single moves too, when acting and in the TD target"""
+    pick_noise: NonNegative = 0.0
+    """the spread of the noise on the values that it picks by, which breaks loops"""
+    length_bonus: NonNegative = 0.0
+    """times the logarithm of a sequence's length, added to its value for the actor and the pick"""
     decision_cost: NonNegative = 0.0
     """subtracted from the reward of each replayed sequence, so that long ones pay"""
     relative_cost: bool = False
     """count that cost in units of the values' spread, which is 0 until a reward is found"""
+    success_share: Share = 0.0
+    """of the batches come only from episodes that terminated, which in a maze are the successes"""
 
 
 PRESETS = {
     "fast": Args(),
-    "paper": Args(
-        preset="paper", observation="grid", logit_scale=1.0, mask_empty=False, discount_moves=False,
+    "paper": Args(preset="paper", observation="grid", logit_scale=1.0, mask_empty=False,
         actor_layers=(512, 128, 32), critic_layers=(512, 128, 32), clamp_targets=False, tau=0.005,
         learning_rate=1e-4, actor_learning_rate=1e-4, weight_decay=1e-4, exploration_steps=15_000,
         buffer_size=50_000, batch_size=256, train_frequency=1, target_network_frequency=10,
-        actor_target_network_frequency=10),
-    "best": Args(
-        preset="best", use_gumbel=True, weight_decay=0.0, buffer_size=300_000, end_e=0.3,
-        num_samples=8, single_moves=True, decision_cost=0.2, relative_cost=True),
-    "control": Args(
-        preset="control", val_frequency=10_000, val_size=50, test_size=100, clamp_targets=False,
-        layer_norm=True, weight_decay=0.0, buffer_size=300_000, exploration_steps=20_000,
-        train_frequency=8, policy_frequency=4, target_network_frequency=8,
+        actor_target_network_frequency=10, discount_moves=False),
+    "best": Args(preset="best", use_gumbel=True, gamma=0.96, weight_decay=0.0, end_e=0.3,
+        exploration_steps=100_000, buffer_size=300_000, val_frequency=10_000, num_samples=16,
+        single_moves=True, pick_noise=0.012, length_bonus=0.075, success_share=0.25),
+    "control": Args(preset="control", val_frequency=10_000, val_size=50, test_size=100,
+        clamp_targets=False, layer_norm=True, weight_decay=0.0, buffer_size=300_000,
+        exploration_steps=20_000, train_frequency=8, policy_frequency=4, target_network_frequency=8,
         num_samples=8, single_moves=True, decision_cost=0.03, relative_cost=True),
 }  # fmt: skip
 
@@ -171,11 +175,10 @@ class Actor(nn.Module):
         super().__init__()
         self.trunk, features = make_trunk(space)
         self.on_grid = args.observation == "grid"
-        if self.on_grid:
-            self.positions = nn.Buffer(positional_encoding(space.shape[1:], args.position_size))
-            features += 2 * args.position_size
+        features += 2 * args.position_size if self.on_grid else 0
         self.mlp = make_mlp(features, *args.actor_layers, args.latent_size, norm=args.layer_norm)
         if self.on_grid:
+            self.positions = nn.Buffer(positional_encoding(space.shape[1:], args.position_size))
             self.apply(kaiming_init)
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -262,6 +265,9 @@ class Policy(nn.Module):
             return self.tokens(obs)
         tokens = self.candidates(obs, self.args.num_samples)
         values = self.critic(obs, F.one_hot(tokens, self.eos + 1))
+        values += self.args.length_bonus * (tokens != self.eos).sum(2).clamp(min=1).log()
+        if self.args.pick_noise and self.args.use_gumbel:
+            values += self.args.pick_noise * torch.randn_like(values)
         return tokens.take_along_dim(values.argmax(1)[:, None, None], dim=1).squeeze(1)
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -309,10 +315,12 @@ def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, args: 
 
 def actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
     """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder."""
-    return -critic(obs, policy.one_hot(obs)).mean()
+    one_hot = policy.one_hot(obs)
+    moves = (1 - one_hot[:, :, policy.eos]).sum(1).clamp(min=1)
+    return -(critic(obs, one_hot) + policy.args.length_bonus * moves.log()).mean()
 
 
-class ReplayBuffer:
+class ReplayBuffer(maze_env.SavedColumns):
     """A ring of transitions, one tensor per field of `Batch`, on the training device."""
 
     def __init__(self, size: int, space: Space, action_shape: tuple, device: torch.device) -> None:
@@ -331,14 +339,6 @@ class ReplayBuffer:
     def sample(self, batch_size: int) -> Batch:
         rows = torch.randint(min(self.added, self.size), (batch_size,), device=self.device)
         return Batch(*(column.index_select(0, rows) for column in self.columns))
-
-    def state_dict(self) -> dict[str, Any]:  # without a copy, a slice is saved with all rows
-        return {"added": self.added, "columns": [x[: self.added].clone() for x in self.columns]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.added = state["added"]
-        for column, saved in zip(self.columns, state["columns"], strict=True):
-            column[: len(saved)] = saved
 
 
 def spans(length: int, args: Args) -> list[tuple[int, int]]:
@@ -409,12 +409,8 @@ def train(args: Args) -> maze_env.Result:
     args = maze_env.resolve(args, PRESETS)
     env = maze_env.discrete(make_env(args))
     spaces = env.observation_space, env.action_space
-    random.seed(args.seed)
-    np.random.seed(args.seed)
-    torch.manual_seed(args.seed)
-    env.reset(seed=args.seed)
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.prepare(args, env, device)  # sets the threads, and checks the memory
+    maze_env.prepare(args, env, device)  # seeds everything, and checks the memory
 
     decoder, pool = load_decoder(args, int(env.action_space.n))
     policy = Policy(args, *spaces).to(device)
@@ -429,7 +425,8 @@ def train(args: Args) -> maze_env.Result:
     actor_weights = list(policy.actor.parameters())
     actor_optimizer = torch.optim.Adam(actor_weights, args.actor_learning_rate, **adam)
     critic_optimizer = torch.optim.Adam(critic.parameters(), args.learning_rate, **adam)
-    buffer = ReplayBuffer(args.buffer_size, spaces[0], (args.sequence_length,), device)
+    sizes = args.buffer_size, 1 + int(args.success_share * args.buffer_size)
+    buffer, successes = (ReplayBuffer(n, spaces[0], (args.sequence_length,), device) for n in sizes)
 
     def update_critic(batch: Batch) -> dict[str, Tensor]:
         """One step on the critic's loss, (Q(s, A) - y)^2."""
@@ -450,12 +447,12 @@ def train(args: Args) -> maze_env.Result:
     if graphs:
         update_critic, update_actor = maze_env.as_cuda_graphs(update_critic, update_actor)
 
-    name = ("GPS" if args.use_gumbel else "GPS-D") + "+" * bool(policy.critic or args.decision_cost)
+    beyond = policy.critic or args.length_bonus or args.decision_cost or args.success_share
+    name = ("GPS" if args.use_gumbel else "GPS-D") + ("+" if beyond else "")
     run = maze_env.Run(args, env, name, target_policy, make_env)
-    step = run.resume(
-        policy=policy, critic=critic, target_policy=target_policy, target_critic=target_critic,
-        actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, buffer=buffer,
-    )  # fmt: skip
+    step = run.resume(policy=policy, critic=critic, buffer=buffer, successes=successes,
+        target_policy=target_policy, target_critic=target_critic,
+        actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)  # fmt: skip
     writer = SummaryWriter(run.dir, purge_step=step + 1)
     writer.add_text("args", str(args), step + 1)
     losses: dict[str, Tensor] = {}
@@ -464,12 +461,15 @@ def train(args: Args) -> maze_env.Result:
         epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
         transitions, lengths = play_episode(env, policy, pool, epsilon, args, device)
         buffer.add(transitions)
+        if args.success_share and Batch(*transitions[-1]).discount == 0:
+            successes.add(transitions)
 
         for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
             step += 1
             if step > args.learning_starts:
                 if step % args.train_frequency == 0:
-                    batch = buffer.sample(args.batch_size)
+                    replay_success = successes.added and random.random() < args.success_share
+                    batch = (successes if replay_success else buffer).sample(args.batch_size)
                     losses |= update_critic(batch)
                     if step % (args.train_frequency * args.policy_frequency) == 0:
                         losses |= update_actor(batch.obs)

@@ -42,7 +42,7 @@ class Args(maze_env.Args):
     """the most moves in a sequence"""
     decoder_steps: Count = 1500
     """gradient steps of the decoder's training, with which a run begins"""
-    length_bonus: NonNegative = 0.02
+    length_bonus: NonNegative = 0.03
     """what the actor gains by a longer sequence, in units of the values' spread"""
     one_move: bool = False
     """a control: decide at every move, and use sequences only to explore"""
@@ -230,7 +230,7 @@ def actor_loss(obs: Tensor, policy: Policy, critic: Critic, length_bonus: float)
     return -(q + length_bonus * q.detach().std(correction=0) * moves.log()).mean()
 
 
-class ReplayBuffer:
+class ReplayBuffer(maze_env.SavedColumns):
     """A ring of transitions, one tensor per field of `Batch`, on the training device."""
 
     def __init__(self, size: int, space: Space, action_shape: tuple, device: torch.device) -> None:
@@ -249,14 +249,6 @@ class ReplayBuffer:
     def sample(self, batch_size: int) -> Batch:
         rows = torch.randint(min(self.added, self.size), (batch_size,), device=self.device)
         return Batch(*(column.index_select(0, rows) for column in self.columns))
-
-    def state_dict(self) -> dict[str, Any]:  # without a copy, a slice is saved with all rows
-        return {"added": self.added, "columns": [x[: self.added].clone() for x in self.columns]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.added = state["added"]
-        for column, saved in zip(self.columns, state["columns"], strict=True):
-            column[: len(saved)] = saved
 
 
 def spans(length: int, args: Args) -> list[tuple[int, int]]:
@@ -325,12 +317,8 @@ def train(args: Args) -> maze_env.Result:
     args = maze_env.resolve(args, PRESETS)
     env = maze_env.continuous(make_env(args))
     spaces = env.observation_space, env.action_space
-    random.seed(args.seed)
-    np.random.seed(args.seed)
-    torch.manual_seed(args.seed)
-    env.reset(seed=args.seed)
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.prepare(args, env, device)  # sets the threads, and checks the memory
+    maze_env.prepare(args, env, device)  # seeds everything, and checks the memory
 
     pool = make_pool(20_000, args.sequence_length, env.action_space.shape[0])
     policy, critic = Policy(args, *spaces).to(device), Critic(args, *spaces).to(device)
@@ -362,10 +350,9 @@ def train(args: Args) -> maze_env.Result:
 
     name = "GPS-C1" if args.one_move else "GPS-C"
     run = maze_env.Run(args, env, name, target_policy, make_env)
-    step = run.resume(
-        policy=policy, critic=critic, target_policy=target_policy, target_critic=target_critic,
-        actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, buffer=buffer,
-    )  # fmt: skip
+    step = run.resume(policy=policy, critic=critic, buffer=buffer,
+        target_policy=target_policy, target_critic=target_critic,
+        actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)  # fmt: skip
     writer = SummaryWriter(run.dir, purge_step=step + 1)
     writer.add_text("args", str(args), step + 1)
     losses: dict[str, Tensor] = {}

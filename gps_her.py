@@ -365,12 +365,8 @@ def train(args: Args) -> maze_env.Result:
         raise maze_env.UserError("--future-share and --random-share add up to more than 1")
     env = maze_env.discrete(make_env(args))
     spaces, maze = (env.observation_space, env.action_space), maze_env.bare_maze(env, args)
-    random.seed(args.seed)
-    np.random.seed(args.seed)
-    torch.manual_seed(args.seed)
-    env.reset(seed=args.seed)
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.prepare(args, env, device, buffers=0)  # sets the threads, and checks the memory
+    maze_env.prepare(args, env, device, buffers=0)  # seeds everything, and checks the memory
 
     decoder, pool = load_decoder(args, int(env.action_space.n))
     policy = Policy(args, *spaces).to(device)
@@ -405,13 +401,8 @@ def train(args: Args) -> maze_env.Result:
     run = maze_env.Run(
         args, env, "GPS-HER" if args.use_gumbel else "GPS-D-HER", target_policy, make_env
     )
-    step = run.resume(
-        policy=policy,
-        target_policy=target_policy,
-        actor_optimizer=actor_optimizer,
-        critic_optimizer=critic_optimizer,
-        buffer=buffer,
-    )
+    step = run.resume(policy=policy, target_policy=target_policy, buffer=buffer,
+        actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)  # fmt: skip
     writer = SummaryWriter(run.dir, purge_step=step + 1)
     writer.add_text("args", str(args), step + 1)
     losses: dict[str, Tensor] = {}

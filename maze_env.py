@@ -38,6 +38,7 @@ read_preset, resolve, run_length = _harness.read_preset, _harness.resolve, _harn
 
 # A script's run
 Run = _harness.Run
+SavedColumns = _harness.SavedColumns
 UserError = _mazes.UserError
 discrete, continuous, bare_maze = _harness.discrete, _harness.continuous, _harness.on_maze.bare_maze
 prepare, as_cuda_graphs = _harness.prepare, _harness.as_cuda_graphs

@@ -171,7 +171,7 @@ def skip_loss(batch: Batch, policy: Policy, target: Tensor) -> Tensor:
     return F.smooth_l1_loss(q, target)
 
 
-class ReplayBuffer:
+class ReplayBuffer(maze_env.SavedColumns):
     """A ring of transitions, one tensor per field of `Batch`, on the training device."""
 
     def __init__(self, size: int, space: Space, action_shape: tuple, device: torch.device) -> None:
@@ -190,14 +190,6 @@ class ReplayBuffer:
     def sample(self, batch_size: int) -> Batch:
         rows = torch.randint(min(self.added, self.size), (batch_size,), device=self.device)
         return Batch(*(column.index_select(0, rows) for column in self.columns))
-
-    def state_dict(self) -> dict[str, Any]:  # without a copy, a slice is saved with all rows
-        return {"added": self.added, "columns": [x[: self.added].clone() for x in self.columns]}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.added = state["added"]
-        for column, saved in zip(self.columns, state["columns"], strict=True):
-            column[: len(saved)] = saved
 
 
 def sub_skips(
@@ -261,12 +253,8 @@ def train(args: Args) -> maze_env.Result:
     args = maze_env.resolve(args, PRESETS)
     env = maze_env.discrete(make_env(args))
     spaces = env.observation_space, env.action_space
-    random.seed(args.seed)
-    np.random.seed(args.seed)
-    torch.manual_seed(args.seed)
-    env.reset(seed=args.seed)
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.prepare(args, env, device, buffers=2)  # sets the threads, and checks the memory
+    maze_env.prepare(args, env, device, buffers=2)  # seeds everything, and checks the memory
 
     policy = Policy(args, *spaces).to(device)
     target_policy = copy.deepcopy(policy)

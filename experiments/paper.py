@@ -35,9 +35,12 @@ class _Experiment(NamedTuple):
 
 _Name = Literal[
     "main", "hindsight", "replay", "actor-size", "reward", "train-size",
-    "control", "continuous",
+    "best", "best-parts", "lead", "unseen", "slip", "control", "continuous",
 ]  # fmt: skip
-_GPS = "gps --use-gumbel"
+_GPS, _BEST, _DQN_SEQ = "gps --use-gumbel", "gps --preset best", "dqn --explore-sequences"
+_PARTS = f"{_BEST} --exp-name parts --total-timesteps 200000"
+_SHORT = "--total-timesteps 60000 --val-frequency 20000"
+_SLIPPING = {"GPS": _GPS, "GPS+": _BEST, "DQN": "dqn", "TempoRL": "temporl"}
 _EXPERIMENTS = {
     "main": _Experiment(  # Tables 2 and 3, Appendix J
         {"GPS": _GPS, "GPS-D": "gps", "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"},
@@ -76,6 +79,40 @@ _EXPERIMENTS = {
         },
         env_ids=("24x24", "24x24_obstacles_25"),  # corridors has fewer than 2000 training tasks
     ),
+    "best": _Experiment({"GPS+": _BEST}, env_ids=("all",), controls=True, has_paper_preset=False),
+    "best-parts": _Experiment(
+        {
+            "GPS+": _PARTS,
+            "No success replay": f"{_PARTS} --success-share 0",
+            "No single moves": f"{_PARTS} --no-single-moves",
+            "No length bonus": f"{_PARTS} --length-bonus 0",
+            "No pick noise": f"{_PARTS} --pick-noise 0",
+            "One sample": f"{_PARTS} --num-samples 1",
+            "ε and γ of fast": f"{_PARTS} --end-e 0.1 --exploration-steps 8000 --gamma 0.99",
+        },
+        env_ids=("16x16_obstacles_25",),
+        has_paper_preset=False,
+    ),
+    "lead": _Experiment(
+        {"GPS": _GPS, "DQN": "dqn", "DQN-seq": _DQN_SEQ}, env_ids=("all",), controls=True
+    ),
+    "unseen": _Experiment(
+        {"GPS+": _BEST, "GPS": _GPS, "DQN": "dqn", "DQN-seq": _DQN_SEQ}
+        | {"DAR": "dar", "TempoRL": "temporl"},
+        env_ids=("maze_env:RandomMaze-v0",),
+        controls=True,
+        flags={"maze_env:RandomMaze-v0": "--total-timesteps 200000 --val-frequency 20000"},
+        has_paper_preset=False,
+    ),
+    "slip": _Experiment(
+        {
+            f"{label}, slip {slip}": f"{script} --slip {slip} {_SHORT}"
+            for label, script in _SLIPPING.items()
+            for slip in (0, 0.1, 0.2, 0.4)
+        },
+        env_ids=("16x16", "16x16_corridors"),
+        has_paper_preset=False,
+    ),
     "control": _Experiment(
         {"GPS+": _GPS, "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"},
         env_ids=(
@@ -104,7 +141,7 @@ _EXPERIMENTS = {
         flags={
             "Pendulum-v1": "--total-timesteps 50000",
             "MountainCarContinuous-v0": "--total-timesteps 50000",
-            "LunarLanderContinuous-v3": "--total-timesteps 240000",
+            "LunarLanderContinuous-v3": "--total-timesteps 400000 --val-frequency 20000",
             "Hopper-v5": "--total-timesteps 300000",
             "TD3 on MountainCarContinuous-v0": "--correlated-noise --noise 0.5",
         },

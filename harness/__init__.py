@@ -21,6 +21,7 @@ from .ranges import (
     at_most,
     check_ranges,
 )
+from .resuming import SavedColumns
 from .settings import read_preset, resolve, run_length
 
 __all__ = [
@@ -29,5 +30,5 @@ __all__ = [
     "at_most", "check_ranges", "check_sizes", "continuous", "conv_stride", "discrete",
     "environments", "load", "load_decoder", "load_pool", "load_results", "new_run_dir", "on_maze",
     "prepare", "read_preset", "replacing", "resolve", "run_length", "save", "shell_line",
-    "short_errors",
+    "short_errors", "SavedColumns",
 ]  # fmt: skip

@@ -52,6 +52,21 @@ def _carried(env: gymnasium.Env) -> dict[str, Any]:
     }
 
 
+class SavedColumns:
+    """Lets `Run.resume` store a replay buffer whose `columns` are filled from the first row on."""
+
+    columns: list[torch.Tensor]
+    added: int
+
+    def state_dict(self) -> dict[str, Any]:  # without a copy, a slice is saved with all rows
+        return {"added": self.added, "columns": [x[: self.added].clone() for x in self.columns]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.added = state["added"]
+        for column, saved in zip(self.columns, state["columns"], strict=True):
+            column[: len(saved)] = saved
+
+
 class RandomStreams:
     """Every source of randomness that a script may draw from."""
 
@@ -89,7 +104,8 @@ def restore(parts: dict[str, Any], states: dict[str, Any], path: Path) -> None:
             if isinstance(part, torch.optim.Optimizer):  # `capturable` belongs to the device
                 for saved, group in zip(states[name]["param_groups"], part.param_groups):
                     saved["capturable"] = group.get("capturable", False)
-            part.load_state_dict(states[name])
+            if name in states or not isinstance(part, SavedColumns):  # a new buffer starts empty
+                part.load_state_dict(states[name])
     except (KeyError, RuntimeError, ValueError) as error:
         raise UserError(f"the {name} in {path} does not fit the script as it is now") from error
 

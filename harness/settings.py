@@ -18,7 +18,7 @@ _QUICK_MAZES = ("8x8", "16x16", "24x24", "16x16_corridors")
 
 def run_length(env_id: str, preset: str) -> int:
     """The default of --total-timesteps."""
-    lengths = {"control": (100_000, 100_000), "best": (100_000, 500_000)}
+    lengths = {"control": (100_000, 100_000), "best": (150_000, 500_000)}
     lengths["paper"] = 1_000_000, 1_500_000
     short, long = lengths.get(preset, (100_000, 300_000))
     return short if env_id in _QUICK_MAZES else long
