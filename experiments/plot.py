@@ -14,6 +14,7 @@ from maze_env import UserError
 from maze_env import _reports as reports
 
 from ._comparison import compare, read
+from ._plot_findings import difference, failures, lead, slip
 from ._pool import outside_pool
 
 if TYPE_CHECKING or __package__ == "experiments":
@@ -202,15 +203,24 @@ def everything(out: Path = _FIGURES) -> None:
     Args:
         out: the folder for the pictures
     """
-    for name in ("main", "hindsight", "replay", "actor-size", "reward", "train-size"):
+    for name in ("main", "hindsight", "best", "replay", "train-size"):
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png")
     for name in ("control", "continuous"):
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png", interval="se")
-    for draw in (mazes, episodes, novelty, tabular, latent):
+    curves(
+        (_RESULTS / "best-parts.runs.jsonl",), out / "best-parts.png", "train/asr", interval="se"
+    )
+    curves((_RESULTS / "unseen.runs.jsonl",), out / "unseen.png", "asr", interval="se")
+    for name, two in (
+        ("actor-size", ("512-128-32", "512-32")),
+        ("reward", ("Max-level", "Map-size")),
+    ):
+        difference((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png", two)
+    for draw in (mazes, episodes, novelty, failures, lead, slip, tabular, latent):
         draw(out=out / f"{draw.__name__}.png")
 
 
 if __name__ == "__main__":
-    _ONE = (curves, mazes, episodes, latent, novelty, tabular)
+    _ONE = (curves, difference, mazes, episodes, failures, latent, novelty, lead, slip, tabular)
     with maze_env.short_errors():
         tyro.extras.subcommand_cli_from_dict({"all": everything} | {f.__name__: f for f in _ONE})

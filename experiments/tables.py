@@ -14,10 +14,10 @@ from maze_env import Result, Table
 from maze_env import _reports as reports
 
 from ._comparison import compare, read
+from ._findings import DIGITS, findings, mean
 from ._pool import outside_pool, random_floor
 from ._published import PUBLISHED
 
-_DIGITS = {"asr": 3, "per": 3, "sgf": 2}
 _interval = reports.statistics.mean_and_interval
 
 
@@ -66,6 +66,7 @@ def _return_tables(results: list[Result]) -> list[Table]:
             "Test return of each seed", lambda runs: ", ".join(number(r["return"]) for r in runs)
         ),
         *[table("Test ASR, with 95% intervals", successes)] * any("asr" in r for r in results),
+        *findings(found),
     ]
 
 
@@ -79,23 +80,19 @@ def _maze_tables(results: list[Result]) -> list[Table]:
         ]
         return Table(title + maze_env.caveat(results), ["Maze", *methods], rows)
 
-    def mean(name: str, maze: str, method: str) -> str:
-        known = [run[name] for run in found.runs(maze, method) if run[name] is not None]
-        return f"{fmean(known):.{_DIGITS[name]}f}" if known else "–"
-
     def published(name: str, maze: str, method: str) -> str:
         value = PUBLISHED.get((name, method, maze))
         return f" ({value:.2f})" if value else ""
 
     def headline(maze: str, method: str) -> str:
-        return mean("asr", maze, method) + published("asr", maze, method)
+        return mean(found.runs(maze, method), "asr") + published("asr", maze, method)
 
     def score(name: str, maze: str, method: str) -> str:
         values = [run[name] for run in found.runs(maze, method)]
         return reports.scores.cell(values, name) + published(name, maze, method)
 
     def all_scores(maze: str, method: str) -> str:
-        return " / ".join(mean(name, maze, method) for name in _DIGITS)
+        return " / ".join(mean(found.runs(maze, method), name) for name in DIGITS)
 
     def speed(maze: str, method: str) -> str:
         curves = [reports.curve(run, "asr") for run in found.runs(maze, method)]
@@ -122,7 +119,7 @@ def _maze_tables(results: list[Result]) -> list[Table]:
         overview,
         *(
             table(f"Test {name.upper()}, with 95% intervals", found.methods, partial(score, name))
-            for name in _DIGITS
+            for name in DIGITS
         ),
         table("Mean validation ASR over the run", found.methods, speed),
         table("All scores: test ASR / PER / SGF", found.methods, all_scores),
@@ -130,7 +127,7 @@ def _maze_tables(results: list[Result]) -> list[Table]:
         table(f"Seeds that {reference} wins : loses (McNemar, exact p < 0.05)", others, wins),
         table("Sequences outside the pool", [m for m in everything if m in decoded], novelty),
     ]
-    return [each for each in made if len(each.header) > 1]
+    return [each for each in made if len(each.header) > 1] + findings(found)
 
 
 def main(args: Args) -> None:

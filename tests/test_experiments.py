@@ -10,6 +10,7 @@ from PIL import Image
 
 import maze_env
 from experiments import paper, plot, tables
+from experiments._plot_findings import _failed_share
 from experiments._pool import outside_pool, random_floor
 from maze_env import UserError
 from reports.figures import band
@@ -79,6 +80,48 @@ def test_tables_by_hand():
     assert rows["Seeds that GPS wins : loses"] == ["16x16", "1 : 0"]
 
 
+def titled(runs, title):
+    return next(table for table in tables.tables(runs) if table.title.startswith(title))
+
+
+def test_the_parts_of_the_lead_by_hand():
+    def ladder(seed, *solved):
+        runs = [
+            result(a, seed, n, [0]) for a, n in zip(["DQN", "DQN-seq", "DQN-seq", "GPS"], solved)
+        ]
+        runs[2] |= {"replay": "ε 0.1", "label": "DQN-seq, ε 0.1"}
+        return [{"label": run["algorithm"]} | run for run in runs]
+
+    [row] = titled(ladder(1, 2, 5, 7, 6) + ladder(2, 4, 7, 9, 8), "From DQN").rows
+    assert row == ["16x16", "0.300", "+0.300 ± 0.000", "+0.200 ± 0.000", "-0.100 ± 0.000", "0.700"]
+
+
+def test_the_slip_table_by_hand():
+    runs = [
+        result("GPS", seed, solved, [0])
+        | {"args": {"slip": slip}, "label": f"GPS, slip {slip}", "moves_per_decision": 3 - seed}
+        for seed, slip, solved in [(1, 0, 10), (2, 0, 9), (1, 0.2, 5)]
+    ]
+    table = titled(runs, "By slip")
+    assert table.header[2:] == ["Slip 0", "Slip 0.2"]
+    assert table.rows == [["16x16", "GPS", "0.950 / 2.00 / 1.5", "0.500 / 2.00 / 2.0"]]
+
+
+def test_failures_are_laid_at_their_goals():
+    tasks = [((0, 1), (3, 3)), ((0, 0), (2, 5)), ((0, 2), (3, 3))]
+    runs = [{"successes": "101"}, {"successes": "100"}]  # in the order of the starts
+    share = _failed_share(maze_env.Maze("8x8", tasks=tasks), runs)
+    assert (share[2, 5], share[3, 3], (share >= 0).sum()) == (0, 0.75, 2)
+
+
+def test_each_part_of_best_is_taken_away_alone(capsys):
+    whole, *others = planned(capsys, "best-parts", seeds=(1,))
+    fast = vars(import_module("gps").PRESETS["fast"])
+    for run in others:
+        changed = {name for name, value in vars(run).items() if value != getattr(whole, name)}
+        assert len(changed) > 1 and all(vars(run)[n] == fast[n] for n in changed - {"run_dir"})
+
+
 @pytest.mark.parametrize("algorithm", ["DQN", "DQN-HER"])
 def test_hindsight_figures_carry_their_caveat(algorithm):
     titles = [table.title for table in tables.tables([result(algorithm, 1, 9, [0, 1])])]
@@ -127,6 +170,10 @@ def test_plots_of_a_run_and_their_refusals():
     for draw, message in [
         (lambda: plot.curves((folder,), Path("curves.txt")), "suffix"),
         (lambda: plot.episodes((folder,)), "can be 8x8"),
+        (lambda: plot.difference((folder,)), "must name two"),
+        (lambda: plot.failures((folder,)), "can be 8x8"),
+        (lambda: plot.lead((folder,)), "experiment `lead`"),
+        (lambda: plot.slip((folder,)), "experiment `slip`"),
         (lambda: plot.novelty((folder,)), "no sequences of GPS"),
         (lambda: plot.tabular(folder / "test.json"), "not a curves.npz"),
     ]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import constant, saved, train
+from conftest import assert_same_training, constant, saved, train
 from torch import nn
 
 import gps
@@ -278,7 +278,68 @@ def test_a_relative_cost_follows_the_spread_of_the_values(values, cost):
     assert targets.tolist() == pytest.approx([-cost, -cost])
 
 
-@pytest.mark.parametrize("flags", ["--num-samples 2", "--single-moves", "--decision-cost 0.1", ""])
+@pytest.mark.parametrize(("bonus", "moves"), [(0.014, 1), (0.015, 2), (0.024, 2), (0.025, 3)])
+def test_the_length_bonus_buys_moves_by_its_logarithm(bonus, moves):
+    """A further move costs 0.01, and 0.01 / ln 2 = 0.0144, 0.01 / ln 1.5 = 0.0247."""
+    args = gps.Args(use_gumbel=True, num_samples=3, length_bonus=bonus)
+    policy, _ = networks(args, MazeEnv("8x8"))
+    policy.tokens = lambda obs, count: torch.tensor([[1] * n + [4] * (10 - n) for n in (1, 2, 3)])
+    first_move_is_worth(policy.critic, [0.0] * 4)
+    assert (policy(torch.zeros(1, 130)) != 4).sum() == moves
+
+
+def test_the_length_bonus_lengthens_the_actors_sequences():
+    args = gps.Args(use_gumbel=True, length_bonus=0.1)
+    policy, _ = networks(args, MazeEnv("8x8"))
+    obs, optimizer = torch.randn(64, 130), torch.optim.Adam(policy.actor.parameters(), 0.003)
+    before = (policy(obs) != 4).sum(1).float().mean()
+    for _ in range(60):
+        optimizer.zero_grad()
+        gps.actor_loss(obs, policy, lambda *_: torch.zeros(64)).backward()
+        optimizer.step()
+    assert (policy(obs) != 4).sum(1).float().mean() > before + 1
+
+
+@pytest.mark.parametrize(("sampled", "share"), [(True, 0.24), (False, 0)])
+def test_pick_noise_takes_the_second_best_as_often_as_the_normal_law_says(sampled, share):
+    """With a gap of one standard deviation, that is Phi(-1 / sqrt 2). Greedy play has no noise."""
+    args = gps.Args(use_gumbel=sampled, num_samples=2, pick_noise=0.1)
+    policy, _ = networks(args, MazeEnv("8x8"))
+    policy.tokens = lambda obs, count: torch.tensor([[0] + [4] * 9, [1] + [4] * 9] * len(obs))
+    first_move_is_worth(policy.critic, [0.1, 0.0, 0.0, 0.0])
+    assert policy(torch.zeros(4000, 130))[:, 0].float().mean() == pytest.approx(share, abs=0.02)
+
+
+def test_successes_are_replayed_in_their_share_of_the_batches(monkeypatch):
+    sizes, sample, reached = [], gps.ReplayBuffer.sample, []
+    play_episode = gps.play_episode
+
+    def spy(env, *rest):
+        transitions, lengths = play_episode(env, *rest)
+        reached.append(len(transitions) * (env.unwrapped.cell == env.unwrapped.goal))
+        return transitions, lengths
+
+    monkeypatch.setattr(gps, "play_episode", spy)
+    monkeypatch.setattr(
+        gps.ReplayBuffer, "sample", lambda b, n: sizes.append(b.size) or sample(b, n)
+    )
+    folder = train("gps", "--success-share", 0.25, "--train-frequency", 2, "--step-limit", 20)
+    assert 0 in reached and saved(folder)["parts"]["successes"]["added"] == sum(reached) > 0
+    assert sizes.count(500) / len(sizes) == pytest.approx(0.75, abs=0.1)
+
+
+def test_best_resumes_exactly():
+    flags = "--preset", "best", "--max-distance", 3
+    whole = train("gps", *flags, run_dir="whole")
+    train("gps", *flags, total_timesteps=400)
+    assert saved(whole)["parts"]["successes"]["added"]
+    assert_same_training(whole, train("gps", *flags))
+
+
+BEYOND = ["--num-samples 2", "--single-moves", "--decision-cost 0.1", "--length-bonus 0.1"]
+
+
+@pytest.mark.parametrize("flags", [*BEYOND, "--success-share 0.1", ""])
 def test_whatever_goes_beyond_the_paper_is_labelled(flags):
     folder = train("gps", *flags.split(), total_timesteps=150)
     assert saved(folder)["algorithm"] == ("GPS+" if flags else "GPS")

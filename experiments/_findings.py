@@ -1,0 +1,107 @@
+"""The tables that answer one experiment's question. Each is empty unless its runs are there."""
+
+from itertools import pairwise
+from statistics import fmean
+
+from maze_env import Result, Table
+from maze_env import _reports as reports
+
+from ._comparison import Comparison
+from ._published import PUBLISHED
+
+DIGITS = {"asr": 3, "per": 3, "sgf": 2}
+# From DQN to GPS, one change at a time. Each part is the difference between two neighbours.
+_LADDER = ("DQN", "DQN-seq", "DQN-seq, ε 0.1", "GPS")
+PARTS = ("Exploring by sequences", "Noise at test time", "Learning from sequences")
+
+
+def findings(found: Comparison) -> list[Table]:
+    made = [
+        _beside_the_paper(found, "GPS+", "GPS"),
+        _beside_the_paper(found, "GPS, greedy", "GPS-D"),
+    ]
+    made += [_lead(found), _slip(found), _by_method(found)]
+    return [table._replace(title=table.title + found.caveat) for table in made if table.rows]
+
+
+def mean(runs: list[Result], score: str) -> str:
+    known = [run[score] for run in runs if run.get(score) is not None]
+    return f"{fmean(known):.{DIGITS.get(score, 1)}f}" if known else "–"
+
+
+def _cells(runs: list[Result], scores: list[str]) -> list[str]:
+    return [reports.scores.cell([run.get(score) for run in runs], score) for score in scores]
+
+
+def _beside_the_paper(found: Comparison, ours: str, theirs: str) -> Table:
+    rows = [
+        [
+            maze,
+            *_cells(runs, list(DIGITS)),
+            " / ".join(f"{PUBLISHED[score, theirs, maze]:.2f}" for score in DIGITS),
+        ]
+        for maze in found.mazes
+        if (runs := found.runs(maze, ours)) and ("asr", theirs, maze) in PUBLISHED
+    ]
+    header = ["Maze", "ASR", "PER", "SGF", f"The paper's {theirs}"]
+    return Table(f"{ours} beside the paper's {theirs}", header, rows)
+
+
+def lead_parts(found: Comparison) -> dict[str, list[list[float]]]:
+    """By maze, what each of `PARTS` adds to the test ASR, for each seed that all methods have."""
+    parts = {}
+    for maze in found.mazes:
+        rungs = [{run["seed"]: run["asr"] for run in found.runs(maze, each)} for each in _LADDER]
+        if seeds := sorted(set(rungs[0]).intersection(*rungs)):
+            parts[maze] = [[b[seed] - a[seed] for seed in seeds] for a, b in pairwise(rungs)]
+    return parts
+
+
+def _lead(found: Comparison) -> Table:
+    def signed(values: list[float]) -> str:
+        text = reports.statistics.mean_and_interval(values, 3)
+        return text if text.startswith("-") else f"+{text}"
+
+    rows = [
+        [maze, mean(found.runs(maze, "DQN"), "asr"), *map(signed, parts)]
+        + [mean(found.runs(maze, "GPS"), "asr")]
+        for maze, parts in lead_parts(found).items()
+    ]
+    return Table("From DQN's test ASR to GPS's", ["Maze", "DQN", *PARTS, "GPS"], rows)
+
+
+def by_slip(found: Comparison) -> dict[tuple[str, str], dict[float, list[Result]]]:
+    """The runs of the experiment `slip`, by maze and method, and then by --slip."""
+    runs: dict[tuple[str, str], dict[float, list[Result]]] = {}
+    for maze in found.mazes:
+        for label in found.methods:
+            method, marked, _ = label.partition(", slip ")
+            if marked and (seeds := found.runs(maze, label)):
+                runs.setdefault((maze, method), {})[seeds[0]["args"]["slip"]] = seeds
+    return runs
+
+
+def _slip(found: Comparison) -> Table:
+    def cell(runs: list[Result]) -> str:
+        return " / ".join(mean(runs, score) for score in ("asr", "sgf", "moves_per_decision"))
+
+    runs = by_slip(found)
+    slips = sorted(set().union(*runs.values()))
+    rows = [[*key, *(cell(each.get(slip, [])) for slip in slips)] for key, each in runs.items()]
+    header = ["Maze", "Method", *(f"Slip {slip:g}" for slip in slips)]
+    return Table("By slip: test ASR / SGF / moves per decision", header, rows)
+
+
+def _by_method(found: Comparison) -> Table:
+    """Many methods on one maze or environment are easier to read as rows."""
+    place, *others = found.mazes
+    runs = {each: found.runs(place, each) for each in found.methods + found.controls}
+    runs = {} if others else {each: seeds for each, seeds in runs.items() if "asr" in seeds[0]}
+    scores = [score for score in DIGITS if any(score in seeds[0] for seeds in runs.values())]
+    rows = [
+        [method, ", ".join(f"{run['asr']:.3f}" for run in seeds)]
+        + [mean(seeds, score) for score in (*scores, "moves_per_decision")]
+        for method, seeds in runs.items()
+    ]
+    header = ["Method", "ASR of each seed", *map(str.upper, scores), "Moves per decision"]
+    return Table(f"By method: test scores on {place}", header, rows)
