@@ -42,8 +42,10 @@ class Args(maze_env.Args):
     """the most moves in a sequence"""
     decoder_steps: Count = 1500
     """gradient steps of the decoder's training, with which a run begins"""
-    length_bonus: NonNegative = 0.03
+    length_bonus: NonNegative = 0.06
     """what the actor gains by a longer sequence, in units of the values' spread"""
+    effort_penalty: NonNegative = 0.1
+    """what it loses by the mean square of its actions, in the same units"""
     one_move: bool = False
     """a control: decide at every move, and use sequences only to explore"""
     actor_layers: tuple[Size, ...] = (128, 128)
@@ -220,14 +222,17 @@ def td_target(batch: Batch, target_policy: Policy, target_critic: Critic) -> Ten
     return batch.reward + batch.discount * next_value
 
 
-def actor_loss(obs: Tensor, policy: Policy, critic: Critic, length_bonus: float) -> Tensor:
+def actor_loss(obs: Tensor, policy: Policy, critic: Critic, args: Args) -> Tensor:
     """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder.
 
-    One move is never worse than several, so without the bonus the sequences shrink to one.
+    One move is never worse than several, so without the bonus the sequences shrink to one. Without
+    the penalty, an action that hardly matters drifts to a bound, where tanh has no gradient.
     """
     sequences = policy.sequences(obs)
     q, moves = critic(obs, sequences), (1 - sequences[:, :, -1]).sum(1)
-    return -(q + length_bonus * q.detach().std(correction=0) * moves.log()).mean()
+    effort = sequences[:, :, :-1].square().mean(2).sum(1) / moves
+    extra = args.length_bonus * moves.log() - args.effort_penalty * effort
+    return -(q + q.detach().std(correction=0) * extra).mean()
 
 
 class ReplayBuffer(maze_env.SavedColumns):
@@ -342,7 +347,7 @@ def train(args: Args) -> maze_env.Result:
         return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
     def update_actor(obs: Tensor) -> dict[str, Tensor]:
-        loss = actor_loss(obs, policy, critic, args.length_bonus)
+        loss = actor_loss(obs, policy, critic, args)
         actor_optimizer.zero_grad()
         loss.backward(inputs=actor_weights)
         actor_optimizer.step()

@@ -38,8 +38,8 @@ _Name = Literal[
     "best", "best-parts", "lead", "unseen", "slip", "control", "continuous",
 ]  # fmt: skip
 _GPS, _BEST, _DQN_SEQ = "gps --use-gumbel", "gps --preset best", "dqn --explore-sequences"
-_PARTS = f"{_BEST} --exp-name parts --total-timesteps 200000"
-_SHORT = "--total-timesteps 60000 --val-frequency 20000"
+_PARTS = f"{_BEST} --exp-name parts --total-timesteps 150000"
+_SHORT = "--total-timesteps 50000 --val-frequency 10000"
 _SLIPPING = {"GPS": _GPS, "GPS+": _BEST, "DQN": "dqn", "TempoRL": "temporl"}
 _EXPERIMENTS = {
     "main": _Experiment(  # Tables 2 and 3, Appendix J
@@ -101,7 +101,10 @@ _EXPERIMENTS = {
         | {"DAR": "dar", "TempoRL": "temporl"},
         env_ids=("maze_env:RandomMaze-v0",),
         controls=True,
-        flags={"maze_env:RandomMaze-v0": "--total-timesteps 200000 --val-frequency 20000"},
+        flags={
+            "maze_env:RandomMaze-v0": "--total-timesteps 200000 --val-frequency 20000",
+            "GPS+ on maze_env:RandomMaze-v0": "--total-timesteps 500000",
+        },
         has_paper_preset=False,
     ),
     "slip": _Experiment(
@@ -141,7 +144,7 @@ _EXPERIMENTS = {
         flags={
             "Pendulum-v1": "--total-timesteps 50000",
             "MountainCarContinuous-v0": "--total-timesteps 50000",
-            "LunarLanderContinuous-v3": "--total-timesteps 400000 --val-frequency 20000",
+            "LunarLanderContinuous-v3": "--total-timesteps 200000",
             "Hopper-v5": "--total-timesteps 300000",
             "TD3 on MountainCarContinuous-v0": "--correlated-noise --noise 0.5",
         },

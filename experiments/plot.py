@@ -1,4 +1,4 @@
-"""The figures of the docs, from results and the shipped decoder. Nothing here trains."""
+"""The figures of the docs, from results/ and the shipped decoder."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from maze_env import _reports as reports
 
 from ._comparison import compare, read
 from ._plot_findings import difference, failures, lead, slip
+from ._plot_tabular import tabular, worlds
 from ._pool import outside_pool
 
 if TYPE_CHECKING or __package__ == "experiments":
@@ -171,32 +172,6 @@ def novelty(
         axes.invert_yaxis()
 
 
-def tabular(
-    path: Positional[Path] = _RESULTS / "tabular_curves.npz", out: Path = _FIGURES / "tabular.png"
-) -> None:
-    """Tabular Q-learning and TempoRL: the greedy episode's return, over seeds and growing windows.
-
-    Args:
-        path: the curves.npz of a run of temporl_tabular.py
-        out: the picture to write
-    """
-    settings: dict[str, dict[int, np.ndarray]] = {}
-    try:
-        for name, (returns, _) in np.load(path).items():
-            world, schedule, skip = name.split("_")
-            settings.setdefault(f"{world}, {schedule} ε", {})[int(skip)] = returns
-    except (ValueError, AttributeError, EOFError):
-        raise UserError(f"{path} is not a curves.npz of temporl_tabular.py") from None
-    with _panels(out, len(settings), 3, (3.7, 2.4)) as panels:
-        for (title, by_skip), axes in zip(settings.items(), panels):
-            for skip, returns in by_skip.items():
-                label = f"TempoRL, skips up to {skip}" if skip > 1 else "Q-learning"
-                ends = np.unique(np.geomspace(1, len(returns), 50).round().astype(int))
-                means = [part.mean() for part in np.split(returns, ends[:-1])]
-                axes.semilogx(ends, means, label=label)
-            axes.set(title=title, xlabel="Episodes", ylabel="Return", ylim=(-1.05, 1.05))
-
-
 def everything(out: Path = _FIGURES) -> None:
     """Every figure of the docs, from results/.
 
@@ -216,11 +191,24 @@ def everything(out: Path = _FIGURES) -> None:
         ("reward", ("Max-level", "Map-size")),
     ):
         difference((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png", two)
-    for draw in (mazes, episodes, novelty, failures, lead, slip, tabular, latent):
+    tabular(out=out / "tabular-decisions.png", score="decisions")
+    for draw in (mazes, episodes, novelty, failures, lead, slip, tabular, worlds, latent):
         draw(out=out / f"{draw.__name__}.png")
 
 
 if __name__ == "__main__":
-    _ONE = (curves, difference, mazes, episodes, failures, latent, novelty, lead, slip, tabular)
+    _ONE = (
+        curves,
+        difference,
+        mazes,
+        episodes,
+        failures,
+        latent,
+        novelty,
+        lead,
+        slip,
+        tabular,
+        worlds,
+    )
     with maze_env.short_errors():
         tyro.extras.subcommand_cli_from_dict({"all": everything} | {f.__name__: f for f in _ONE})

@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -252,8 +253,16 @@ def test_the_bonus_pulls_towards_longer_sequences():
     policy = continuous.Policy(args, env.observation_space, env.action_space)
     policy.actor = policy.decoder = torch.nn.Identity()
     logits = torch.zeros(50, 10, 2, requires_grad=True)
-    continuous.actor_loss(logits, policy, lambda *_: torch.arange(50.0), 0.1).backward()
+    continuous.actor_loss(logits, policy, lambda *_: torch.arange(50.0), args).backward()
     assert (logits.grad[:, 1, 1] > 0).all() and not logits.grad[:, :, 0].any()  # a lower end logit
+
+
+def test_the_effort_penalty_by_hand():
+    """Values of -2 and 2 have a spread of 2. The moves 0.5 and -1, a mean square of 0.625."""
+    policy = SimpleNamespace(sequences=lambda _: torch.tensor([[[0.5, 0], [-1, 0], [0, 1]]] * 2))
+    args = continuous.Args(length_bonus=0, effort_penalty=0.1)
+    loss = continuous.actor_loss(None, policy, lambda *_: torch.tensor([-2.0, 2.0]), args)
+    assert loss.item() == pytest.approx(2 * 0.1 * 0.625)
 
 
 def test_actions_that_are_not_finite_stop_the_run():
