@@ -20,7 +20,7 @@ def findings(found: Comparison) -> list[Table]:
         _beside_the_paper(found, "GPS+", "GPS"),
         _beside_the_paper(found, "GPS, greedy", "GPS-D"),
     ]
-    made += [_lead(found), _slip(found), _by_method(found)]
+    made += [_headline(found), _lead(found), _slip(found), _by_method(found)]
     return [table._replace(title=table.title + found.caveat) for table in made if table.rows]
 
 
@@ -45,6 +45,17 @@ def _beside_the_paper(found: Comparison, ours: str, theirs: str) -> Table:
     ]
     header = ["Maze", "ASR", "PER", "SGF", f"The paper's {theirs}"]
     return Table(f"{ours} beside the paper's {theirs}", header, rows)
+
+
+def _headline(found: Comparison) -> Table:
+    methods, rows = ["GPS+", "GPS", "DQN-seq", "DQN"], []
+    for maze in found.mazes:
+        runs = [found.runs(maze, method) for method in methods]
+        if all(runs) and ("asr", "GPS", maze) in PUBLISHED:
+            ours = [f"{mean(seeds, 'asr')} ({mean(seeds, 'sgf')})" for seeds in runs]
+            asr, sgf = (PUBLISHED[score, "GPS", maze] for score in ("asr", "sgf"))
+            rows.append([maze, *ours, f"{asr:.2f} ({sgf:.2f})"])
+    return Table("In short: test ASR (SGF)", ["Maze", *methods, "The paper's GPS"], rows)
 
 
 def lead_parts(found: Comparison) -> dict[str, list[list[float]]]:
