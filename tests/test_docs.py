@@ -11,7 +11,7 @@ from conftest import ROOT, copy_of, tiny_flags
 from experiments import tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES_OF_RESULTS = ["results", "experiments", "environments", "continuous"]
+PAGES_OF_RESULTS = ["results", "experiments", "environments", "continuous", "gps-plus", "sequences"]
 SOURCE = (ROOT / "gps.py").read_text("utf-8")
 
 
