@@ -6,12 +6,14 @@ from textwrap import indent
 import matplotlib.pyplot as plt
 import pytest
 import torch
-from conftest import ROOT, copy_of, tiny_flags
+from conftest import ROOT, copy_of, saved, tiny_flags
 
+import gps
 from experiments import tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES_OF_RESULTS = ["results", "experiments", "environments", "continuous", "gps-plus", "sequences"]
+PAGES_OF_RESULTS += ["exercises"]
 SOURCE = (ROOT / "gps.py").read_text("utf-8")
 
 
@@ -34,12 +36,23 @@ def test_the_worked_examples(page):
     assert not failed and tried > 4
 
 
+def edits(text):
+    diffs = re.findall(r"^```diff\n(.*?)^```", text, re.M | re.S)
+    return [[re.sub(rf"(?m)^\{sign}.*\n|^.", "", diff) for sign in "+-"] for diff in diffs]
+
+
+@pytest.mark.parametrize("number", range(1, 6))
+def test_an_exercise_changes_what_is_learnt(number):
+    section = (ROOT / "docs/exercises.md").read_text("utf-8").split("\n## ")[number]
+    actors = []
+    for script in gps, copy_of("gps.py", *edits(section)):
+        result = script.train(script.parse_args(tiny_flags("gps")))
+        actors.append(saved(result["args"]["run_dir"])["parts"]["policy"]["actor.mlp.0.weight"])
+    assert not torch.equal(*actors)
+
+
 def test_the_variant_can_be_made_as_written():
-    edits = [
-        [re.sub(rf"(?m)^\{sign}.*\n|^.", "", diff) for sign in "+-"]
-        for diff in blocks("docs/variant.md", "diff")
-    ]
-    script, pools = copy_of("gps.py", *edits), []
+    script, pools = copy_of("gps.py", *edits((ROOT / "docs/variant.md").read_text("utf-8"))), []
     play_episode = script.play_episode
     script.play_episode = lambda *given: pools.append(given[2]) or play_episode(*given)
     result = script.train(script.parse_args(tiny_flags("gps")))
