@@ -1,10 +1,10 @@
-"""The final test scores in Tables 2 and 3 of "Generative Proto-Sequence: Sequence-Level Decision
-Making for Long-Horizon Reinforcement Learning": one seed each, after 1M or 1.5M moves.
+"""The final test scores in Tables 2, 3 and 12 of "Generative Proto-Sequence: Sequence-Level
+Decision Making for Long-Horizon Reinforcement Learning": one seed each, after 1M or 1.5M moves.
 """
 
 import maze_env
 
-# One value per maze, in the order of maze_env.MAZES.
+# One value per maze, in the order of maze_env.MAZES. Table 12 leaves out the last maze.
 _COLUMNS = {
     ("asr", "GPS"):     (1.00, 1.00, 0.96, 0.90, 0.92, 1.00, 1.00, 0.91, 0.36),
     ("asr", "GPS-D"):   (1.00, 1.00, 0.91, 0.76, 0.85, 0.97, 0.99, 0.56, 0.16),
@@ -20,10 +20,16 @@ _COLUMNS = {
     ("sgf", "GPS-D"):   (2.60, 5.10, 9.20, 9.12, 9.53, 5.42, 7.00, 6.34, 8.66),
     ("sgf", "DAR"):     (3.90, 6.94, 10.09, 11.85, 9.84, 6.76, 8.87, 7.76, 8.33),
     ("sgf", "TempoRL"): (4.68, 11.55, 15.10, 16.22, 15.01, 4.77, 16.89, 13.34, 13.87),
+    ("asr", "GPS, 2000 tasks"):     (1.00, 1.00, 0.99, 0.98, 0.95, 1.00, 1.00, 0.09, None),
+    ("asr", "GPS-D, 2000 tasks"):   (1.00, 1.00, 0.94, 0.94, 0.82, 1.00, 0.98, 0.05, None),
+    ("asr", "DQN, 2000 tasks"):     (1.00, 1.00, 0.94, 0.98, 1.00, 1.00, 0.98, 0.05, None),
+    ("asr", "DAR, 2000 tasks"):     (0.81, 0.89, 0.78, 0.16, 0.13, 0.67, 0.75, 0.13, None),
+    ("asr", "TempoRL, 2000 tasks"): (1.00, 1.00, 0.91, 0.39, 0.98, 1.00, 1.00, 0.03, None),
 }  # fmt: skip
 
 PUBLISHED = {
     (score, method, maze): value
     for (score, method), column in _COLUMNS.items()
     for maze, value in zip(maze_env.MAZES, column, strict=True)
+    if value is not None
 }

@@ -34,19 +34,16 @@ class _Experiment(NamedTuple):
 
 
 _Name = Literal[
-    "main", "hindsight", "replay", "actor-size", "reward", "train-size",
+    "main", "hindsight", "replay", "actor-size", "reward", "train-size", "table-12",
     "best", "best-parts", "lead", "unseen", "slip", "control", "continuous",
 ]  # fmt: skip
 _GPS, _BEST, _DQN_SEQ = "gps --use-gumbel", "gps --preset best", "dqn --explore-sequences"
 _PARTS = f"{_BEST} --exp-name parts --total-timesteps 150000"
 _SHORT = "--total-timesteps 50000 --val-frequency 10000"
 _SLIPPING = {"GPS": _GPS, "GPS+": _BEST, "DQN": "dqn", "TempoRL": "temporl"}
+_FIVE = {"GPS": _GPS, "GPS-D": "gps", "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"}
 _EXPERIMENTS = {
-    "main": _Experiment(  # Tables 2 and 3, Appendix J
-        {"GPS": _GPS, "GPS-D": "gps", "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"},
-        env_ids=("all",),
-        controls=True,
-    ),
+    "main": _Experiment(_FIVE, env_ids=("all",), controls=True),  # Tables 2 and 3, Appendix J
     "hindsight": _Experiment(  # not the paper's protocol
         {"GPS-HER": "gps_her --use-gumbel", "DQN-HER": "dqn_her"},
         env_ids=("all",),
@@ -70,7 +67,7 @@ _EXPERIMENTS = {
     "reward": _Experiment(  # Appendix H
         {"Max-level": _GPS, "Map-size": f"{_GPS} --reward map-size"}
     ),
-    "train-size": _Experiment(  # Appendix I
+    "train-size": _Experiment(
         {
             "GPS, 100 tasks": _GPS,
             "GPS, 2000 tasks": f"{_GPS} --train-size 2000",
@@ -78,6 +75,10 @@ _EXPERIMENTS = {
             "DQN, 2000 tasks": "dqn --train-size 2000",
         },
         env_ids=("24x24", "24x24_obstacles_25"),  # corridors has fewer than 2000 training tasks
+    ),
+    "table-12": _Experiment(  # Appendix I
+        {f"{label}, 2000 tasks": f"{script} --train-size 2000" for label, script in _FIVE.items()},
+        env_ids=tuple(maze for maze in maze_env.MAZES if maze != "24x24_obstacles_25"),
     ),
     "best": _Experiment({"GPS+": _BEST}, env_ids=("all",), controls=True, has_paper_preset=False),
     "best-parts": _Experiment(

@@ -39,6 +39,13 @@ def test_each_experiment_varies_its_flags_on_two_mazes_and_three_seeds(capsys, n
     assert sorted(found) == sorted(values * 6)
 
 
+def test_table_12_has_five_methods_on_eight_mazes_beside_the_published_figures(capsys):
+    runs = planned(capsys, "table-12", seeds=(1,))
+    assert len(runs) == 40 and {run.train_size for run in runs} == {2000}
+    labelled = [result("DAR", 1, 5, [0]) | {"label": "DAR, 2000 tasks"}]
+    assert titled(labelled, "Test ASR").rows[0][:2] == ["16x16", "0.500 (0.89)"]
+
+
 def test_hindsight_has_no_paper_preset(capsys):
     with pytest.raises(UserError, match="no preset"):
         planned(capsys, "hindsight", preset="paper")
