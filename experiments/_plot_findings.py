@@ -55,7 +55,10 @@ def difference(
 
 
 def failures(
-    paths: Positional[tuple[Path, ...]] = (_RESULTS / "lead.runs.jsonl", _RESULTS / "best.runs.jsonl"),
+    paths: Positional[tuple[Path, ...]] = (
+        _RESULTS / "lead.runs.jsonl",
+        _RESULTS / "best.runs.jsonl",
+    ),
     env_id: str = "16x16_obstacles_25",
     out: Path = _FIGURES / "failures.png",
 ) -> None:
