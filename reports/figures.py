@@ -58,6 +58,8 @@ def panels(
         if lines:
             room = int(figure.get_figwidth() * 11 / (max(map(len, lines)) + 7))
             across = max(1, min(len(lines), room))
+            more_rows = (len(lines) - 1) // across  # of the legend, which must not squash the axes
+            figure.set_figheight(figure.get_figheight() + 0.22 * more_rows)
             figure.legend(
                 lines.values(), lines, loc="outside lower center", ncols=across, frameon=False
             )
