@@ -103,6 +103,7 @@ def _zoo(args: Args) -> Table:
     rows = []
     for env_id in "CartPole-v1", "Acrobot-v1", "MountainCar-v0":
         goal = gymnasium.spec(env_id).reward_threshold
+        assert goal is not None
         flags = f"--env-id {env_id} --val-frequency 5000 --val-size 20"
         flags += f" --total-timesteps {args.solve_steps * 3 // 2}"
         ours, theirs = partial(_train, goal=goal), partial(train_zoo, goal=goal)

@@ -46,7 +46,8 @@ def test_an_exercise_changes_what_is_learnt(number):
     section = (ROOT / "docs/exercises.md").read_text("utf-8").split("\n## ")[number]
     actors = []
     for script in gps, copy_of("gps.py", *edits(section)):
-        result = script.train(script.parse_args(tiny_flags("gps")))
+        flags = [*tiny_flags("gps"), "--run-dir", f"run{len(actors)}"]
+        result = script.train(script.parse_args(flags))
         actors.append(saved(result["args"]["run_dir"])["parts"]["policy"]["actor.mlp.0.weight"])
     assert not torch.equal(*actors)
 
