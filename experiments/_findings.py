@@ -62,7 +62,10 @@ def lead_parts(found: Comparison) -> dict[str, list[list[float]]]:
     """By maze, what each of `PARTS` adds to the test ASR, for each seed that all methods have."""
     parts = {}
     for maze in found.mazes:
-        rungs = [{run["seed"]: run["asr"] for run in found.runs(maze, each)} for each in _LADDER]
+        rungs = [
+            {run["seed"]: run["asr"] for run in found.runs(maze, each) if "asr" in run}
+            for each in _LADDER
+        ]
         if seeds := sorted(set(rungs[0]).intersection(*rungs)):
             parts[maze] = [[b[seed] - a[seed] for seed in seeds] for a, b in pairwise(rungs)]
     return parts
