@@ -1,3 +1,4 @@
+import csv
 import doctest
 import json
 import re
@@ -76,6 +77,18 @@ def test_the_tables_are_those_of_the_results(page):
         runs = tables.read([ROOT / f"results/{name}.runs.jsonl" for name in names.split()])
         made = next(table for table in tables.tables(runs) if table.title.startswith(title))
         assert rows(shown) == rows(made.render())
+
+
+def test_the_table_of_skips_is_the_stored_one():
+    lines = (ROOT / "results/tabular_table_2.csv").read_text("utf-8").splitlines()
+    stored = {(row["max_skip"], row["schedule"]): row for row in csv.DictReader(lines)}
+    text = (ROOT / "docs/experiments.md").read_text("utf-8").split("| Longest skip |")[1]
+    shown = re.findall(r"^\| (\d+) (.*)", text, re.M)
+    assert len(stored) == 48 and shown
+    for skip, cells in shown:
+        runs = [stored[skip, schedule] for schedule in ("linear", "log", "constant")]
+        ours = re.findall(r"([\d.]+) \(", cells)
+        assert ours == [run[name] for run in runs for name in ("auc", "decisions")]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
