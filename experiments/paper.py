@@ -43,7 +43,9 @@ _SHORT = "--total-timesteps 50000 --val-frequency 10000"
 _SLIPPING = {"GPS": _GPS, "GPS+": _BEST, "DQN": "dqn", "TempoRL": "temporl"}
 _FIVE = {"GPS": _GPS, "GPS-D": "gps", "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"}
 _EXPERIMENTS = {
-    "main": _Experiment(_FIVE, env_ids=("all",), controls=True),  # Tables 2 and 3, Appendix J
+    "main": _Experiment(  # Tables 2 and 3, Appendix J
+        _FIVE | {"GPS+": _BEST, "DQN-seq": _DQN_SEQ}, env_ids=("all",), controls=True
+    ),
     "hindsight": _Experiment(  # not the paper's protocol
         {"GPS-HER": "gps_her --use-gumbel", "DQN-HER": "dqn_her"},
         env_ids=("all",),
@@ -189,6 +191,8 @@ def _runs(args: Args) -> Iterator[tuple[str, sweep.Args]]:
     if args.preset == "paper" and not experiment.has_paper_preset:
         raise UserError(f"the experiment {args.name} has no preset `paper`")
     for label, script in experiment.scripts.items():
+        if args.preset == "paper" and script == _BEST:  # GPS+ is a preset of its own
+            continue
         for env_id in args.env_ids or experiment.env_ids:
             words = [
                 script,

@@ -1,5 +1,6 @@
 import json
 import shlex
+from collections import Counter
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -44,6 +45,13 @@ def test_table_12_has_five_methods_on_eight_mazes_beside_the_published_figures(c
     assert len(runs) == 40 and {run.train_size for run in runs} == {2000}
     labelled = [result("DAR", 1, 5, [0]) | {"label": "DAR, 2000 tasks"}]
     assert titled(labelled, "Test ASR").rows[0][:2] == ["16x16", "0.500 (0.89)"]
+
+
+def test_main_has_gps_plus_except_under_the_papers_preset(capsys):
+    fast, slow = (planned(capsys, "main", seeds=(1,), preset=p) for p in ("fast", "paper"))
+    assert Counter(run.preset for run in fast) == {"fast": 6 * 9, "best": 9}
+    assert Counter(run.preset for run in slow) == {"paper": 6 * 9}
+    assert sum(getattr(run, "explore_sequences", False) for run in fast) == 9
 
 
 def test_hindsight_has_no_paper_preset(capsys):
