@@ -91,7 +91,7 @@ def episodes(
     maze = maze_env.Maze(env_id)
     if any("seed" in run["example"] for run in played.values()):
         raise UserError("these runs slip or have wrappers; film one with evaluate.py --video")
-    with _panels(out, len(played), 5, (2.2, 2.4), found.caveat) as panels:
+    with _panels(out, len(played), 4, (2.2, 2.4), found.caveat) as panels:
         for (method, run), axes in zip(played.items(), panels):
             start, goal, distance, success, plans = map(
                 run["example"].get, ("start", "goal", "distance", "success", "plans")

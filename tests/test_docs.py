@@ -2,6 +2,7 @@ import csv
 import doctest
 import json
 import re
+from functools import cache
 from textwrap import indent
 
 import matplotlib.pyplot as plt
@@ -68,14 +69,19 @@ def rows(text):
     return "\n".join("|".join(cell.strip() for cell in line.split("|")) for line in lines)
 
 
+@cache
+def tables_of(names):
+    paths = [ROOT / f"results/{name}.runs.jsonl" for name in names.split()]
+    return tables.tables(tables.read(paths))
+
+
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES_OF_RESULTS)])
 def test_the_tables_are_those_of_the_results(page):
     text = (ROOT / page).read_text("utf-8")
     marked = re.findall(r"<!-- ([\w -]+): (.+) -->\n((?:\|.*\n)+)", text)
     assert marked
     for names, title, shown in marked:
-        runs = tables.read([ROOT / f"results/{name}.runs.jsonl" for name in names.split()])
-        made = next(table for table in tables.tables(runs) if table.title.startswith(title))
+        made = next(table for table in tables_of(names) if table.title.startswith(title))
         assert rows(shown) == rows(made.render())
 
 

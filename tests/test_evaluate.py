@@ -113,7 +113,7 @@ def test_versions_of_a_script_are_kept_apart(capsys):
 def test_more_runs_never_remove_a_comparison(capsys):
     main, single = (ROOT / f"results/{name}.runs.jsonl" for name in ("main", "single"))
     before, after = tables(capsys, main)[2], tables(capsys, main, single)[2]
-    assert len(before) == 9 * 9 * 3
+    assert len(before) == 9 * 13 * 5
     assert {(row[0], *row[3:9]) for row in before} <= {(row[0], *row[3:9]) for row in after}
 
 
