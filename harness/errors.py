@@ -1,8 +1,10 @@
 """How a command ends when it cannot go on."""
 
 import shlex
+import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +17,22 @@ begun: list[Path] = []  # the folders of the runs that this process has begun
 def shell_line(words: list[str]) -> str:
     """The command as it is typed into this system's shell."""
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
+@contextmanager
+def ctrl_c_afterwards() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends. torch.save would turn it into an error, or a crash."""
+    handler, held = signal.getsignal(signal.SIGINT), []
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield  # no KeyboardInterrupt can be raised here
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
 
 
 @contextmanager

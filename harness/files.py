@@ -16,6 +16,7 @@ from typing import IO, Any
 import torch
 
 from ._below import UserError, read_text
+from .errors import ctrl_c_afterwards
 from .upgrade import FORMAT, upgrade
 
 
@@ -68,7 +69,7 @@ def replacing(path: str | Path) -> Iterator[IO[bytes]]:
 
 
 def save(path: str | Path, kind: str, content: dict[str, Any]) -> None:
-    with replacing(path) as file:
+    with ctrl_c_afterwards(), replacing(path) as file:
         torch.save({"format": FORMAT, "kind": kind, **content}, file)
 
 

@@ -1,9 +1,11 @@
+import io
 import json
 import shlex
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -153,6 +155,30 @@ def test_failed_write_harms_no_earlier_file(monkeypatch):
     with pytest.raises(UserError, match="cannot write out/a.pt: .*No space left"):
         maze_env.save("out/a.pt", "checkpoint", {"step": 2})
     assert contents("out") == before
+
+
+@pytest.mark.parametrize("byte", [0, 100, 1000, 3000])
+def test_ctrl_c_in_the_middle_of_a_save_comes_once_the_file_is_whole(monkeypatch, byte):
+    class Interrupted(io.FileIO):
+        def write(self, data):
+            if self.tell() <= byte < self.tell() + len(data):
+                signal.raise_signal(signal.SIGINT)
+            return super().write(data)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # `pytest &` ignores it
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Path, "open", lambda path, mode: Interrupted(path, mode))
+            maze_env.save("a.pt", "checkpoint", {"weights": torch.ones(1000)})
+    finally:
+        assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert maze_env.load("a.pt", "checkpoint")["weights"].sum() == 1000
+
+
+def test_another_thread_can_save():
+    with ThreadPoolExecutor() as pool:
+        pool.submit(maze_env.save, "a.pt", "checkpoint", {"step": 1}).result()
+    assert maze_env.load("a.pt", "checkpoint")["step"] == 1
 
 
 def test_newer_format_is_named():
