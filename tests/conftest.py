@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -18,6 +19,12 @@ SCRIPTS = [*BOTH_PRESETS, "gps_her", "dqn_her"]
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_works():
+    """A shell starts `pytest &` with Ctrl-C ignored, and child processes would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def tiny_flags(name, *flags):

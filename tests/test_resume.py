@@ -82,8 +82,10 @@ def test_sigkill_and_ctrl_c_then_the_printed_command():
 
     process = start(command)
     process.send_signal(signal.SIGINT)
-    again = shlex.split(process.communicate()[1].splitlines()[-1])
-    assert process.returncode == 130 and again[:-1] == [*command, "--run-dir"]
+    message = process.communicate()[1]
+    assert process.returncode == 130, message
+    again = shlex.split(message.splitlines()[-1])
+    assert again[:-1] == [*command, "--run-dir"]
     process = start(again)
     process.kill()
     process.communicate()
@@ -165,13 +167,10 @@ def test_ctrl_c_in_the_middle_of_a_save_comes_once_the_file_is_whole(monkeypatch
                 signal.raise_signal(signal.SIGINT)
             return super().write(data)
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # `pytest &` ignores it
-    try:
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Path, "open", lambda path, mode: Interrupted(path, mode))
-            maze_env.save("a.pt", "checkpoint", {"weights": torch.ones(1000)})
-    finally:
-        assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "open", lambda path, mode: Interrupted(path, mode))
+        maze_env.save("a.pt", "checkpoint", {"weights": torch.ones(1000)})
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert maze_env.load("a.pt", "checkpoint")["weights"].sum() == 1000
 
 
