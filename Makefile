@@ -7,7 +7,7 @@ run: .venv/ready
 	$(BIN)/python gps.py --env-id 16x16_corridors --use-gumbel
 
 test: .venv/ready
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n auto
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -20,6 +20,8 @@ from torch.utils.tensorboard import SummaryWriter
 import maze_env
 from maze_env import Count, Natural, NonNegative, Positive, Share, Size
 
+# --- Settings ---
+
 
 @dataclass
 class Args(maze_env.Args):
@@ -66,21 +68,40 @@ class Args(maze_env.Args):
 PRESETS = {
     "fast": Args(),
     "paper": Args(
-        preset="paper", observation="grid", layers=(512, 128, 32), clamp_targets=False,
-        learning_rate=1e-3, weight_decay=0.0, buffer_size=50_000, batch_size=256,
-        train_frequency=2, tau=0.005, target_network_frequency=10, exploration_steps=None,
+        preset="paper",
+        observation="grid",
+        layers=(512, 128, 32),
+        clamp_targets=False,
+        learning_rate=1e-3,
+        weight_decay=0.0,
+        buffer_size=50_000,
+        batch_size=256,
+        train_frequency=2,
+        tau=0.005,
+        target_network_frequency=10,
+        exploration_steps=None,
     ),
     "control": Args(
-        preset="control", val_frequency=10_000, val_size=50, test_size=100, clamp_targets=False,
-        layer_norm=True, weight_decay=0.0, exploration_steps=20_000,
-        train_frequency=8, target_network_frequency=8,
+        preset="control",
+        val_frequency=10_000,
+        val_size=50,
+        test_size=100,
+        clamp_targets=False,
+        layer_norm=True,
+        weight_decay=0.0,
+        exploration_steps=20_000,
+        train_frequency=8,
+        target_network_frequency=8,
     ),
-}  # fmt: skip
+}
 
 
 def make_env(args: Args) -> gymnasium.Env:
     """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
     return maze_env.make(args)
+
+
+# --- The network ---
 
 
 def make_trunk(space: Space) -> tuple[nn.Module, int]:
@@ -90,18 +111,25 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
         return nn.Flatten(), example.numel()
     stride = maze_env.conv_stride(space)  # 1, unless the image has many pixels
     cnn = nn.Sequential(
-        nn.Conv2d(example.shape[1], 16, 2, stride), nn.ReLU(),
-        nn.Conv2d(16, 32, 2, stride), nn.ReLU(),
-        nn.Conv2d(32, 64, 2, stride), nn.ReLU(), nn.Flatten(),
-    )  # fmt: skip
+        nn.Conv2d(example.shape[1], 16, 2, stride),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 2, stride),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, 2, stride),
+        nn.ReLU(),
+        nn.Flatten(),
+    )
     return cnn, cnn(example).numel()
 
 
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
+    """`sizes` are those of the input, the hidden layers and the output."""
     layers: list[nn.Module] = []
     for inputs, outputs in zip(sizes, sizes[1:-1]):
-        layers += [nn.Linear(inputs, outputs)] + ([nn.LayerNorm(outputs)] if norm else [])
-        layers += [nn.LeakyReLU(0.1, inplace=True)]
+        layers.append(nn.Linear(inputs, outputs))
+        if norm:
+            layers.append(nn.LayerNorm(outputs))
+        layers.append(nn.LeakyReLU(0.1, inplace=True))
     return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
@@ -120,6 +148,9 @@ class Policy(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         """[B, 1]: the best move."""
         return self.q_values(obs).argmax(1, keepdim=True)
+
+
+# --- The loss ---
 
 
 class Batch(NamedTuple):
@@ -143,6 +174,9 @@ def td_loss(batch: Batch, policy: Policy, target: Tensor) -> tuple[Tensor, Tenso
     return F.mse_loss(q, target), q
 
 
+# --- Replay ---
+
+
 class ReplayBuffer(maze_env.SavedColumns):
     """A ring of transitions, one tensor per field of `Batch`, on the training device."""
 
@@ -164,11 +198,18 @@ class ReplayBuffer(maze_env.SavedColumns):
         return Batch(*(column.index_select(0, rows) for column in self.columns))
 
 
+# --- Acting ---
+
+
 @torch.inference_mode()
 def play_episode(
-    env: gymnasium.Env, policy: Policy, epsilon: float, args: Args, device: torch.device,
+    env: gymnasium.Env,
+    policy: Policy,
+    epsilon: float,
+    args: Args,
+    device: torch.device,
     pool: list | None = None,
-) -> tuple[list[tuple], list[int]]:  # fmt: skip
+) -> tuple[list[tuple], list[int]]:
     """Return the episode's transitions, and the number of moves of each decision."""
     transitions, lengths = [], []
     obs, _ = env.reset()
@@ -190,8 +231,12 @@ def play_episode(
     return transitions, lengths
 
 
+# --- Training ---
+
+
 @torch.no_grad()
 def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
+    """target = (1 - tau) target + tau online, for each pair of weights."""
     for target, online in pairs:
         target.lerp_(online, tau)
 
@@ -201,8 +246,19 @@ def train(args: Args) -> maze_env.Result:
     args = maze_env.resolve(args, PRESETS)
     env = maze_env.discrete(make_env(args))
     spaces = env.observation_space, env.action_space
+
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    env.reset(seed=args.seed)
+    env.action_space.seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+
+    torch.set_num_threads(args.num_threads)
+    torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.prepare(args, env, device)  # seeds everything, and checks the memory
+    networks = [args.layers]
+    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, networks)
 
     policy = Policy(args, *spaces).to(device)
     target_policy = copy.deepcopy(policy)
@@ -221,7 +277,7 @@ def train(args: Args) -> maze_env.Result:
 
     name = "DQN-seq" if args.explore_sequences else "DQN"
     run = maze_env.Run(args, env, name, target_policy, make_env)
-    step = run.resume(
+    step = run.resume(  # what a checkpoint holds
         policy=policy, target_policy=target_policy, optimizer=optimizer, buffer=buffer
     )
     writer = SummaryWriter(run.dir, purge_step=step + 1)
@@ -243,10 +299,14 @@ def train(args: Args) -> maze_env.Result:
                     soft_update(pairs, args.tau)
             if step % 1000 == 0:
                 run.log_episodes(step, lengths, writer)  # returns, lengths and speed
+                writer.add_scalar("charts/epsilon", epsilon, step)
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
-    return run.finish(step, writer)
+
+    result = run.finish(step, writer)
+    env.close()
+    return result
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -21,6 +21,8 @@ from torch.utils.tensorboard import SummaryWriter
 import maze_env
 from maze_env import Count, Natural, NonNegative, Positive, Share, Size
 
+# --- Settings ---
+
 
 @dataclass
 class Args(maze_env.Args):
@@ -76,11 +78,17 @@ def make_env(args: Args) -> gymnasium.Env:
     return maze_env.make(args)
 
 
+# --- The network ---
+
+
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
+    """`sizes` are those of the input, the hidden layers and the output."""
     layers: list[nn.Module] = []
     for inputs, outputs in zip(sizes, sizes[1:-1]):
-        layers += [nn.Linear(inputs, outputs)] + ([nn.LayerNorm(outputs)] if norm else [])
-        layers += [nn.LeakyReLU(0.1, inplace=True)]
+        layers.append(nn.Linear(inputs, outputs))
+        if norm:
+            layers.append(nn.LayerNorm(outputs))
+        layers.append(nn.LeakyReLU(0.1, inplace=True))
     return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
@@ -98,6 +106,9 @@ class Policy(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         """[B, 1]: the best move."""
         return self.q_values(obs).argmax(1, keepdim=True)
+
+
+# --- The loss ---
 
 
 class Batch(NamedTuple):
@@ -119,6 +130,9 @@ def td_loss(batch: Batch, policy: Policy, target: Tensor) -> tuple[Tensor, Tenso
     """The loss, and the Q-values [B] that it compares with the target."""
     q = policy.q_values(batch.obs).gather(1, batch.action[:, None]).squeeze(1)
     return F.mse_loss(q, target), q
+
+
+# --- Replay, with other goals ---
 
 
 class ReplayBuffer:
@@ -193,6 +207,9 @@ def hindsight_batch(
     return Batch(*(torch.as_tensor(field, device=device) for field in fields))
 
 
+# --- Acting ---
+
+
 @torch.inference_mode()
 def play_episode(
     env: gymnasium.Env, policy: Policy, epsilon: float, args: Args, device: torch.device
@@ -218,8 +235,12 @@ def play_episode(
     return transitions, [1] * len(moves)
 
 
+# --- Training ---
+
+
 @torch.no_grad()
 def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
+    """target = (1 - tau) target + tau online, for each pair of weights."""
     for target, online in pairs:
         target.lerp_(online, tau)
 
@@ -231,8 +252,19 @@ def train(args: Args) -> maze_env.Result:
         raise maze_env.UserError("--future-share and --random-share add up to more than 1")
     env = maze_env.discrete(make_env(args))
     spaces, maze = (env.observation_space, env.action_space), maze_env.bare_maze(env, args)
+
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    env.reset(seed=args.seed)
+    env.action_space.seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+
+    torch.set_num_threads(args.num_threads)
+    torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.prepare(args, env, device, buffers=0)  # seeds everything, and checks the memory
+    networks = [args.layers]
+    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, networks, buffers=0)
 
     policy = Policy(args, *spaces).to(device)
     target_policy = copy.deepcopy(policy)
@@ -249,7 +281,7 @@ def train(args: Args) -> maze_env.Result:
         return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
     run = maze_env.Run(args, env, "DQN-HER", target_policy, make_env)
-    step = run.resume(
+    step = run.resume(  # what a checkpoint holds
         policy=policy, target_policy=target_policy, optimizer=optimizer, buffer=buffer
     )
     writer = SummaryWriter(run.dir, purge_step=step + 1)
@@ -272,10 +304,14 @@ def train(args: Args) -> maze_env.Result:
                     soft_update(pairs, args.tau)
             if step % 1000 == 0:
                 run.log_episodes(step, lengths, writer)  # returns, lengths and speed
+                writer.add_scalar("charts/epsilon", epsilon, step)
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
-    return run.finish(step, writer)
+
+    result = run.finish(step, writer)
+    env.close()
+    return result
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -18,8 +18,10 @@ import tyro
 
 import maze_env
 from maze_env import Group, Result, Share, Table, UserError
-from maze_env import _harness as harness
-from maze_env import _reports as reports
+from protoseq.harness import agents
+from protoseq.reports import pairs, scores, statistics
+from protoseq.reports.groups import choose_methods, matching, unknown_method
+from protoseq.reports.results import without_episodes
 
 _SHIPPED_AGENT = maze_env.DECODER_PATH.with_name("agent.pt")
 
@@ -62,7 +64,7 @@ class Args:
     """the methods to show, in order; "GPS (tau=0.01)=Ours" renames one"""
     columns: bool = False
     """a table for each score, with the methods as columns and the best in bold"""
-    interval: reports.Interval = "t"
+    interval: statistics.Interval = "t"
     """around a mean over seeds: 95% by Student's t, the standard error, or 95% by bootstrap"""
     merge_versions: bool = False
     """average runs of a script even if it was edited between them"""
@@ -88,7 +90,7 @@ def _script(checkpoint: dict[str, Any], chosen: Any, only_one: bool) -> Any:
     Among several checkpoints, --script stands for its own.
     """
     ours = Path(__file__).parent / Path(checkpoint["script"]).name
-    is_ours = ours.suffix == ".py" and ours.is_file() and b"\nclass Policy(" in ours.read_bytes()
+    is_ours = agents.defines_policy(ours)
     if chosen and (only_one or chosen.name == ours.name or not is_ours):
         return chosen
     if not is_ours:
@@ -99,13 +101,13 @@ def _script(checkpoint: dict[str, Any], chosen: Any, only_one: bool) -> Any:
 def _agent(path: Path, args: Args, only_one: bool = True) -> tuple[Any, dict[str, Any]]:
     checkpoint = maze_env.load(path, "checkpoint")
     script = _script(checkpoint, args.script, only_one)
-    module = harness.agents.import_script(script)
+    module = agents.import_script(script)
     if isinstance(script, Path) and path != _SHIPPED_AGENT:
-        harness.agents.note_changes(checkpoint, script, path)
-    settings = harness.agents.stored_args(checkpoint, module, args.env_id, args.tasks)
+        agents.note_changes(checkpoint, script, path)
+    settings = agents.stored_args(checkpoint, module, args.env_id, args.tasks)
     make_env = getattr(module, "make_env", maze_env.make)
     device = "cuda" if args.cuda and torch.cuda.is_available() else "cpu"
-    return harness.agents.Agent(checkpoint, module, settings, make_env, device), checkpoint
+    return agents.Agent(checkpoint, module, settings, make_env, device), checkpoint
 
 
 def load(
@@ -113,7 +115,7 @@ def load(
     script: str | Path | ModuleType | None = None,
     env_id: str | None = None,
     cuda: bool = True,
-) -> harness.agents.Agent:
+) -> agents.Agent:
     """The kept policy of a run, with `plan`, `predict` and `make_env`. The keywords are flags."""
     chosen: Any = Path(script) if isinstance(script, str) else script
     args = Args((), script=chosen, env_id=env_id, cuda=cuda)
@@ -133,9 +135,9 @@ def replay(path: Path, args: Args, only_one: bool = True) -> Result:
         f"trained on {Path(checkpoint['env_id']).name}": moved,
         f"tasks of {Path(args.tasks or '').name}": args.tasks,
     }
-    result = harness.agents.described(checkpoint, path)
+    result = agents.described(checkpoint, path)
     result |= {"env_id": args.env_id or checkpoint["env_id"], "history": [], "source": str(path)}
-    result |= harness.agents.score_agent(agent, args.split, greedy, args.eval_epsilon)
+    result |= agents.score_agent(agent, args.split, greedy, args.eval_epsilon)
     if any(changes.values()):
         result["replay"] = ", ".join(change for change, made in changes.items() if made)
     if moved or args.tasks:
@@ -148,7 +150,7 @@ def _film(args: Args, out: Path) -> None:
         raise UserError("--video takes the name of a .gif file, and films one run")
     agent, _ = _agent(_checkpoint(args.paths[0]), args)
     task = args.start, args.goal
-    harness.agents.film(agent, out, task, args.split, args.greedy, args.eval_epsilon)
+    agents.film(agent, out, task, args.split, args.greedy, args.eval_epsilon)
     print(f"Wrote {out}")
 
 
@@ -176,36 +178,36 @@ def collect(args: Args) -> list[Result]:
 
 # The tables
 
-mean_and_interval = reports.statistics.mean_and_interval
-mcnemar_test, paired_counts = reports.statistics.mcnemar_test, reports.pairs.paired_counts
+mean_and_interval = statistics.mean_and_interval
+mcnemar_test, paired_counts = statistics.mcnemar_test, pairs.paired_counts
 
 
 def asr_table(groups: list[Group]) -> Table:
     """The paper's Table 2."""
-    return next(reports.scores.step_tables(groups))
+    return next(scores.step_tables(groups))
 
 
 def score_table(groups: list[Group]) -> Table:
     """The paper's Table 3, with the final ASR."""
-    return next(reports.scores.final_tables(groups))
+    return next(scores.final_tables(groups))
 
 
 def mcnemar_table(groups: list[Group], reference: str) -> Table:
     """The paper's Appendix J."""
-    return reports.pairs.pair_tables(groups, reference)[0]
+    return pairs.pair_tables(groups, reference)[0]
 
 
 def _tables(groups: list[Group], args: Args) -> Iterator[Table]:
-    if args.reference and not reports.matching(groups, args.reference):
-        raise reports.unknown_method("--reference", args.reference, groups)
-    usual = [name for name in ("GPS", "GPS+") if reports.matching(groups, name)]
+    if args.reference and not matching(groups, args.reference):
+        raise unknown_method("--reference", args.reference, groups)
+    usual = [name for name in ("GPS", "GPS+") if matching(groups, name)]
     if args.columns:
-        yield from reports.scores.column_tables(groups, args.interval)
+        yield from scores.column_tables(groups, args.interval)
     else:
-        yield from reports.scores.step_tables(groups, args.interval)
-        yield from reports.scores.final_tables(groups, args.interval)
-    yield from reports.pairs.pair_tables(groups, args.reference or [*usual, groups[0].method][0])
-    yield from reports.scores.overall_tables(groups)
+        yield from scores.step_tables(groups, args.interval)
+        yield from scores.final_tables(groups, args.interval)
+    yield from pairs.pair_tables(groups, args.reference or [*usual, groups[0].method][0])
+    yield from scores.overall_tables(groups)
 
 
 def main(args: Args) -> None:
@@ -215,9 +217,9 @@ def main(args: Args) -> None:
         raise UserError("--start and --goal go together, and with --video")
     if args.video:
         return _film(args, args.video)
-    results = [reports.without_episodes(result) for result in _each_result(args)]
+    results = [without_episodes(result) for result in _each_result(args)]
     groups = maze_env.group_results(results, args.merge_versions)
-    for table in _tables(reports.choose_methods(groups, args.methods), args):
+    for table in _tables(choose_methods(groups, args.methods), args):
         if table.rows:
             print(table._replace(title=table.title + maze_env.caveat(results)).render(args.format))
     if args.export:

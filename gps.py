@@ -4,10 +4,14 @@ Reinforcement Learning". Section numbers are that paper's; docs/gps.md walks thr
 The actor turns an observation into an embedding, a frozen decoder turns that into a sequence of
 moves, and the critic values the whole sequence. B is the batch, L the longest sequence, and the T
 tokens are the moves and EOS, the end of a sequence.
+
+GPS+ is our addition to the paper. On a first reading, skip its section and each line that is marked
+"# GPS+". Where such a line has an `else`, what follows the `else` is the paper's method.
 """
 
 import copy
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -23,7 +27,10 @@ from torch.utils.tensorboard import SummaryWriter
 import maze_env
 from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size, load_decoder
 
-FALLBACK_MOVE, EMPTY_REWARD = 1, -20.0  # an empty sequence moves down, at a high price (F.3)
+# --- Settings ---
+
+FALLBACK_MOVE = 1  # an empty sequence moves down (F.3)
+EMPTY_REWARD = -20.0  # and is replayed with this reward
 
 
 @dataclass
@@ -91,9 +98,9 @@ class Args(maze_env.DecoderArgs):
     cuda_graphs: bool = False
     """replay the updates as CUDA graphs (needs tensordict; no effect on a CPU)"""
 
-    # Beyond the paper. A run that uses any of these is labelled GPS+.
+    # The flags of GPS+, which are off under `fast` and `paper`.
     num_samples: Length = 1
-    """sampled sequences per decision, of which the critic picks one"""
+    """with --use-gumbel, sampled sequences per decision, of which the critic picks one"""
     single_moves: bool = False
     """let the critic pick from the single moves too, when acting and in the TD target"""
     pick_noise: NonNegative = 0.0
@@ -110,24 +117,68 @@ class Args(maze_env.DecoderArgs):
 
 PRESETS = {
     "fast": Args(),
-    "paper": Args(preset="paper", observation="grid", logit_scale=1.0, mask_empty=False,
-        actor_layers=(512, 128, 32), critic_layers=(512, 128, 32), clamp_targets=False, tau=0.005,
-        learning_rate=1e-4, actor_learning_rate=1e-4, weight_decay=1e-4, exploration_steps=15_000,
-        buffer_size=50_000, batch_size=256, train_frequency=1, target_network_frequency=10,
-        actor_target_network_frequency=10, discount_moves=False),
-    "best": Args(preset="best", use_gumbel=True, gamma=0.96, weight_decay=0.0, end_e=0.3,
-        exploration_steps=100_000, buffer_size=300_000, val_frequency=10_000, num_samples=16,
-        single_moves=True, pick_noise=0.012, length_bonus=0.075, success_share=0.25),
-    "control": Args(preset="control", val_frequency=10_000, val_size=50, test_size=100,
-        clamp_targets=False, layer_norm=True, weight_decay=0.0, buffer_size=300_000,
-        exploration_steps=20_000, train_frequency=8, policy_frequency=4, target_network_frequency=8,
-        num_samples=8, single_moves=True, decision_cost=0.03, relative_cost=True),
-}  # fmt: skip
+    "paper": Args(
+        preset="paper",
+        observation="grid",
+        logit_scale=1.0,
+        mask_empty=False,
+        actor_layers=(512, 128, 32),
+        critic_layers=(512, 128, 32),
+        clamp_targets=False,
+        tau=0.005,
+        learning_rate=1e-4,
+        actor_learning_rate=1e-4,
+        weight_decay=1e-4,
+        exploration_steps=15_000,
+        buffer_size=50_000,
+        batch_size=256,
+        train_frequency=1,
+        target_network_frequency=10,
+        actor_target_network_frequency=10,
+        discount_moves=False,
+    ),
+    "best": Args(
+        preset="best",
+        use_gumbel=True,
+        gamma=0.96,
+        weight_decay=0.0,
+        end_e=0.3,
+        exploration_steps=100_000,
+        buffer_size=300_000,
+        val_frequency=10_000,
+        num_samples=16,
+        single_moves=True,
+        pick_noise=0.012,
+        length_bonus=0.075,
+        success_share=0.25,
+    ),
+    "control": Args(
+        preset="control",
+        val_frequency=10_000,
+        val_size=50,
+        test_size=100,
+        clamp_targets=False,
+        layer_norm=True,
+        weight_decay=0.0,
+        buffer_size=300_000,
+        exploration_steps=20_000,
+        train_frequency=8,
+        policy_frequency=4,
+        target_network_frequency=8,
+        num_samples=8,
+        single_moves=True,
+        decision_cost=0.03,
+        relative_cost=True,
+    ),
+}
 
 
 def make_env(args: Args) -> gymnasium.Env:
     """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
     return maze_env.make(args)
+
+
+# --- The networks (3.1 to 3.3) ---
 
 
 def make_trunk(space: Space) -> tuple[nn.Module, int]:
@@ -137,22 +188,30 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
         return nn.Flatten(), example.numel()
     stride = maze_env.conv_stride(space)  # 1, unless the image has many pixels
     cnn = nn.Sequential(
-        nn.Conv2d(example.shape[1], 16, 2, stride), nn.ReLU(),
-        nn.Conv2d(16, 32, 2, stride), nn.ReLU(),
-        nn.Conv2d(32, 64, 2, stride), nn.ReLU(), nn.Flatten(),
-    )  # fmt: skip
+        nn.Conv2d(example.shape[1], 16, 2, stride),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 2, stride),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, 2, stride),
+        nn.ReLU(),
+        nn.Flatten(),
+    )
     return cnn, cnn(example).numel()
 
 
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
+    """`sizes` are those of the input, the hidden layers and the output."""
     layers: list[nn.Module] = []
     for inputs, outputs in zip(sizes, sizes[1:-1]):
-        layers += [nn.Linear(inputs, outputs)] + ([nn.LayerNorm(outputs)] if norm else [])
-        layers += [nn.LeakyReLU(0.1, inplace=True)]
+        layers.append(nn.Linear(inputs, outputs))
+        if norm:
+            layers.append(nn.LayerNorm(outputs))
+        layers.append(nn.LeakyReLU(0.1, inplace=True))
     return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
 def kaiming_init(layer: nn.Module) -> None:
+    """The paper's first weights, for the networks that see its image."""
     if isinstance(layer, nn.Conv2d):
         nn.init.kaiming_normal_(layer.weight, 0.1, mode="fan_out")
     if isinstance(layer, nn.Linear):
@@ -175,7 +234,8 @@ class Actor(nn.Module):
         super().__init__()
         self.trunk, features = make_trunk(space)
         self.on_grid = args.observation == "grid"
-        features += 2 * args.position_size if self.on_grid else 0
+        if self.on_grid:  # the actor is also told where agent and goal are
+            features += 2 * args.position_size
         self.mlp = make_mlp(features, *args.actor_layers, args.latent_size, norm=args.layer_norm)
         if self.on_grid:
             self.positions = nn.Buffer(positional_encoding(space.shape[1:], args.position_size))
@@ -184,7 +244,7 @@ class Actor(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         features = self.trunk(obs.float())
         if self.on_grid:
-            objects = obs[:, 0].flatten(1)
+            objects = obs[:, 0].flatten(1)  # [B, cells]
             agent = (objects == maze_env.GRID_AGENT).float() @ self.positions
             goal = (objects == maze_env.GRID_GOAL).float() @ self.positions
             features = torch.cat([features, agent, goal], dim=1)
@@ -200,10 +260,13 @@ def normalised(inputs: int, outputs: int) -> nn.Sequential:
 def make_decoder(latent_size: int, length: int, tokens: int, width: int = 16) -> nn.Sequential:
     """Proto-sequences [B, latent_size] to logits [B, length, tokens] (E.2.3)."""
     return nn.Sequential(
-        *normalised(latent_size, width), nn.LeakyReLU(0.2),
-        *normalised(width, 2 * width), nn.LeakyReLU(0.2),
-        *normalised(2 * width, length * tokens), nn.Unflatten(1, (length, tokens)),
-    )  # fmt: skip
+        *normalised(latent_size, width),
+        nn.LeakyReLU(0.2),
+        *normalised(width, 2 * width),
+        nn.LeakyReLU(0.2),
+        *normalised(2 * width, length * tokens),
+        nn.Unflatten(1, (length, tokens)),
+    )
 
 
 def mask_after_eos(one_hot: Tensor) -> Tensor:
@@ -226,26 +289,27 @@ class Policy(nn.Module):
         self.decoder.requires_grad_(False)
         self.no_empty = nn.Buffer(torch.zeros(shape))
         self.no_empty[0, self.eos] = -1e9  # added to the logits, it rules out EOS as first token
-        singles = F.pad(torch.arange(self.eos)[:, None], (0, shape[0] - 1), value=self.eos)
-        self.singles = nn.Buffer(singles if args.single_moves else singles[:0], persistent=False)
-        picks = args.num_samples > 1 or args.single_moves  # then the critic is part of the policy
-        self.critic = Critic(args, observation_space, action_space) if picks else None
+        self.critic = make_picker(args, observation_space, action_space)  # GPS+
 
     def logits(self, obs: Tensor, samples: int = 1) -> Tensor:
         """[B * samples, L, T]. With Gumbel noise, their argmax is a sample from their softmax."""
         logits = self.decoder(self.actor(obs)) * self.args.logit_scale
-        # Where the actor may choose the empty sequence, noise may not: its penalty drowns rewards.
-        ruled_out = self.args.mask_empty or logits[:, :1].argmax(2, keepdim=True) != self.eos
-        logits = logits + self.no_empty * ruled_out
+        if self.args.mask_empty:
+            logits = logits + self.no_empty
+        else:  # the actor may choose the empty sequence, but noise may not: its price is too high
+            wants_empty = logits[:, :1].argmax(2, keepdim=True) == self.eos
+            logits = torch.where(wants_empty, logits, logits + self.no_empty)
         if self.args.use_gumbel:
             logits = logits[:, None].expand(-1, samples, -1, -1).flatten(0, 1)
-            logits = logits - (-torch.rand_like(logits).log()).log()
+            gumbel_noise = -(-torch.rand_like(logits).log()).log()
+            logits = logits + gumbel_noise
         return logits
 
     def tokens(self, obs: Tensor, samples: int = 1) -> Tensor:
-        """[B * samples, L], with EOS from the first EOS on."""
+        """[B * samples, L]: the sequence A = PSD(Actor(s)), with EOS from the first EOS on."""
         tokens = self.logits(obs, samples).argmax(2)
-        return tokens.masked_fill((tokens == self.eos).cumsum(1) > 0, self.eos)
+        ended = (tokens == self.eos).cumsum(1) > 0
+        return tokens.masked_fill(ended, self.eos)
 
     def one_hot(self, obs: Tensor) -> Tensor:
         """[B, L, T]: the same tokens, with the gradient of a softmax (straight-through)."""
@@ -254,24 +318,12 @@ class Policy(nn.Module):
         hard = F.one_hot(logits.argmax(2), self.eos + 1)
         return mask_after_eos(hard + (soft - soft.detach()))
 
-    def candidates(self, obs: Tensor, samples: int = 1) -> Tensor:
-        """[B, N, L]: the actor's sequences, and with --single-moves each move on its own."""
-        tokens = self.tokens(obs, samples).unflatten(0, (len(obs), -1))
-        return torch.cat([tokens, self.singles.expand(len(obs), -1, -1)], dim=1)
-
     def choose(self, obs: Tensor) -> Tensor:
-        """[B, L]: the actor's sequence, or in GPS+ the candidate that the critic picks."""
-        if self.critic is None:
-            return self.tokens(obs)
-        tokens = self.candidates(obs, self.args.num_samples)
-        values = self.critic(obs, F.one_hot(tokens, self.eos + 1))
-        values += self.args.length_bonus * (tokens != self.eos).sum(2).clamp(min=1).log()
-        if self.args.pick_noise and self.args.use_gumbel:
-            values += self.args.pick_noise * torch.randn_like(values)
-        return tokens.take_along_dim(values.argmax(1)[:, None, None], dim=1).squeeze(1)
+        """[B, L]: the sequence that the agent acts on. It may be empty."""
+        return pick(self, self.critic, obs) if self.critic else self.tokens(obs)  # GPS+
 
     def forward(self, obs: Tensor) -> Tensor:
-        """[B, L]: the moves to execute, at least one each."""
+        """[B, L]: the moves to execute when the agent is scored, at least one each."""
         tokens = self.choose(obs)
         tokens[:, 0].masked_fill_(tokens[:, 0] == self.eos, FALLBACK_MOVE)
         return tokens
@@ -295,6 +347,9 @@ class Critic(nn.Module):
         return self.mlp(torch.cat([features, one_hot.flatten(-2).float()], dim=-1)).squeeze(-1)
 
 
+# --- The losses (3.3) ---
+
+
 class Batch(NamedTuple):
     obs: Tensor
     action: Tensor
@@ -306,18 +361,23 @@ class Batch(NamedTuple):
 @torch.no_grad()
 def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, args: Args) -> Tensor:
     """y = R(A) + gamma^n Q_target(s', PSD(Actor_target(s'))), where A has n moves."""
-    next_action = F.one_hot(target_policy.candidates(batch.next_obs), target_policy.eos + 1)
-    next_value = target_critic(batch.next_obs, next_action).amax(1)  # of one candidate in the paper
-    cost = args.decision_cost * (next_value.std(correction=0) if args.relative_cost else 1)
-    target = batch.reward - cost + batch.discount * next_value
+    next_action = F.one_hot(target_policy.tokens(batch.next_obs), target_policy.eos + 1)
+    target = batch.reward + batch.discount * target_critic(batch.next_obs, next_action)
     return target.clamp(max=1) if args.clamp_targets else target
 
 
-def actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
+def critic_loss(batch: Batch, critic: Critic, target: Tensor, eos: int) -> tuple[Tensor, Tensor]:
+    """(Q(s, A) - y)^2; and the Q-values [B], for the log."""
+    q = critic(batch.obs, F.one_hot(batch.action, eos + 1))
+    return F.mse_loss(q, target), q
+
+
+def actor_loss(obs: Tensor, policy: Policy, critic: Callable) -> Tensor:
     """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder."""
-    one_hot = policy.one_hot(obs)
-    moves = (1 - one_hot[:, :, policy.eos]).sum(1).clamp(min=1)
-    return -(critic(obs, one_hot) + policy.args.length_bonus * moves.log()).mean()
+    return -critic(obs, policy.one_hot(obs)).mean()
+
+
+# --- Replay of subsequences (3.4) ---
 
 
 class ReplayBuffer(maze_env.SavedColumns):
@@ -344,9 +404,12 @@ class ReplayBuffer(maze_env.SavedColumns):
 def spans(length: int, args: Args) -> list[tuple[int, int]]:
     """The slices of a sequence that are replayed, each once (Section 3.4)."""
     chosen = {(0, length)}
-    chosen |= {(i, i + 1) for i in range(length) if args.store_singles}
-    chosen |= {(0, j) for j in range(1, length) if args.store_prefixes}
-    chosen |= {(i, length) for i in range(1, length) if args.store_suffixes}
+    if args.store_singles:
+        chosen |= {(i, i + 1) for i in range(length)}
+    if args.store_prefixes:
+        chosen |= {(0, j) for j in range(1, length)}
+    if args.store_suffixes:
+        chosen |= {(i, length) for i in range(1, length)}
     return sorted(chosen)
 
 
@@ -357,18 +420,26 @@ def subsequences(
     if not sequence:
         discount = 0.0 if terminated else args.gamma
         return [(states[0], [eos] * args.sequence_length, EMPTY_REWARD, discount, states[1])]
-    transitions, made = [], len(rewards)
-    inner_gamma = args.gamma if args.discount_moves else 1
+
     # A slice that reaches past the episode's end gets that outcome. Were it left out, it would be
     # stored only when it survives, and its value would never see the end. A time limit cuts it.
+    transitions, made = [], len(rewards)
     for i, j in spans(len(sequence) if terminated else made, args):
-        if i < made:
-            reward = sum(inner_gamma**k * r for k, r in enumerate(rewards[i:j]))  # R(A)
-            ended = terminated and j >= made
-            discount = 0.0 if ended else args.gamma ** (j - i if args.discount_moves else 1)
-            action = sequence[i:j] + [eos] * (args.sequence_length - (j - i))
-            transitions.append((states[i], action, reward, discount, states[min(j, made)]))
+        if i >= made:  # the episode ended before this slice began
+            continue
+        if args.discount_moves:
+            reward = sum(args.gamma**k * r for k, r in enumerate(rewards[i:j]))  # R(A)
+            discount = args.gamma ** (j - i)
+        else:
+            reward, discount = sum(rewards[i:j]), args.gamma
+        if terminated and j >= made:
+            discount = 0.0
+        action = sequence[i:j] + [eos] * (args.sequence_length - (j - i))
+        transitions.append((states[i], action, reward, discount, states[min(j, made)]))
     return transitions
+
+
+# --- Acting ---
 
 
 @torch.inference_mode()
@@ -398,8 +469,94 @@ def play_episode(
     return transitions, lengths
 
 
+# --- Beyond the paper: GPS+ ---
+# Skip this section on a first reading. docs/gps-plus.md says what each part buys.
+
+
+def is_plus(args: Args) -> bool:
+    """Whether a flag of GPS+ changes this run."""
+    picks = args.single_moves or (args.use_gumbel and args.num_samples > 1)
+    return picks or max(args.length_bonus, args.decision_cost, args.success_share) > 0
+
+
+def make_picker(args: Args, observation_space: Space, action_space: Any) -> Critic | None:
+    """A critic that picks among candidates is part of the policy, and is saved with it."""
+    if args.num_samples > 1 or args.single_moves:
+        return Critic(args, observation_space, action_space)
+    return None
+
+
+def candidates(self: Policy, obs: Tensor, samples: int = 1) -> Tensor:
+    """[B, N, L]: the actor's sequences, and with --single-moves each move on its own."""
+    tokens = self.tokens(obs, samples).unflatten(0, (len(obs), -1))
+    if not self.args.single_moves:
+        return tokens
+    singles = tokens.new_full((len(obs), self.eos, self.args.sequence_length), self.eos)
+    singles[:, :, 0] = torch.arange(self.eos, device=obs.device)
+    return torch.cat([tokens, singles], dim=1)
+
+
+Policy.candidates = candidates  # type: ignore[attr-defined]  # a method that only GPS+ needs
+
+
+def values_of(critic: Critic, obs: Tensor, one_hot: Tensor, length_bonus: float) -> Tensor:
+    """Q(s, A) + bonus * log(moves). One move is never worse than several, so Q alone favours it."""
+    moves = (1 - one_hot[..., -1]).sum(-1).clamp(min=1)
+    return critic(obs, one_hot) + length_bonus * moves.log()
+
+
+def pick(policy: Any, critic: Critic, obs: Tensor) -> Tensor:
+    """[B, L]: the candidate with the highest value."""
+    args = policy.args
+    tokens = policy.candidates(obs, args.num_samples)
+    values = values_of(critic, obs, F.one_hot(tokens, policy.eos + 1), args.length_bonus)
+    if args.pick_noise and args.use_gumbel:
+        values += args.pick_noise * torch.randn_like(values)
+    best = values.argmax(1)
+    return tokens.take_along_dim(best[:, None, None], dim=1).squeeze(1)
+
+
+@torch.no_grad()
+def plus_td_target(batch: Batch, target_policy: Any, target_critic: Critic, args: Args) -> Tensor:
+    """`td_target` with the best of the candidates, less the cost of a decision."""
+    next_actions = F.one_hot(target_policy.candidates(batch.next_obs), target_policy.eos + 1)
+    next_value = target_critic(batch.next_obs, next_actions).amax(1)
+    unit = next_value.std(correction=0) if args.relative_cost else 1
+    target = batch.reward - args.decision_cost * unit + batch.discount * next_value
+    return target.clamp(max=1) if args.clamp_targets else target
+
+
+def plus_actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
+    """`actor_loss` with the length bonus."""
+    bonus = policy.args.length_bonus
+    return actor_loss(obs, policy, lambda obs, one_hot: values_of(critic, obs, one_hot, bonus))
+
+
+class Successes(ReplayBuffer):
+    """A second buffer for the episodes that terminated, which may be too rare in the first."""
+
+    def __init__(self, args: Args, space: Space, device: torch.device) -> None:
+        self.share = args.success_share
+        size = 1 + int(self.share * args.buffer_size)
+        super().__init__(size, space, (args.sequence_length,), device)
+
+    def add(self, transitions: list[tuple]) -> None:
+        if self.share and Batch(*transitions[-1]).discount == 0:
+            super().add(transitions)
+
+    def has_turn(self) -> bool:
+        """Whether the next batch comes from here."""
+        return self.added > 0 and random.random() < self.share
+
+
+# --- End of GPS+ ---
+
+# --- Training ---
+
+
 @torch.no_grad()
 def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
+    """target = (1 - tau) target + tau online, for each pair of weights."""
     for target, online in pairs:
         target.lerp_(online, tau)
 
@@ -409,13 +566,24 @@ def train(args: Args) -> maze_env.Result:
     args = maze_env.resolve(args, PRESETS)
     env = maze_env.discrete(make_env(args))
     spaces = env.observation_space, env.action_space
+
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    env.reset(seed=args.seed)
+    env.action_space.seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+
+    torch.set_num_threads(args.num_threads)
+    torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.prepare(args, env, device)  # seeds everything, and checks the memory
+    networks = [args.actor_layers, args.critic_layers]
+    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, networks)
 
     decoder, pool = load_decoder(args, int(env.action_space.n))
     policy = Policy(args, *spaces).to(device)
     policy.decoder.load_state_dict(decoder)
-    critic = policy.critic or Critic(args, *spaces).to(device)
+    critic = policy.critic if policy.critic else Critic(args, *spaces).to(device)  # GPS+
     target_policy, target_critic = copy.deepcopy((policy, critic))
     actor_pairs = list(zip(target_policy.actor.parameters(), policy.actor.parameters()))
     critic_pairs = list(zip(target_critic.parameters(), critic.parameters()))
@@ -425,20 +593,21 @@ def train(args: Args) -> maze_env.Result:
     actor_weights = list(policy.actor.parameters())
     actor_optimizer = torch.optim.Adam(actor_weights, args.actor_learning_rate, **adam)
     critic_optimizer = torch.optim.Adam(critic.parameters(), args.learning_rate, **adam)
-    sizes = args.buffer_size, 1 + int(args.success_share * args.buffer_size)
-    buffer, successes = (ReplayBuffer(n, spaces[0], (args.sequence_length,), device) for n in sizes)
+    buffer = ReplayBuffer(args.buffer_size, spaces[0], (args.sequence_length,), device)
+    successes = Successes(args, spaces[0], device)  # GPS+
+    target_of = plus_td_target if args.single_moves or args.decision_cost else td_target  # GPS+
+    actor_loss_of = plus_actor_loss if args.length_bonus else actor_loss  # GPS+
 
     def update_critic(batch: Batch) -> dict[str, Tensor]:
-        """One step on the critic's loss, (Q(s, A) - y)^2."""
-        q = critic(batch.obs, F.one_hot(batch.action, policy.eos + 1))
-        loss = F.mse_loss(q, td_target(batch, target_policy, target_critic, args))
+        target = target_of(batch, target_policy, target_critic, args)
+        loss, q = critic_loss(batch, critic, target, policy.eos)
         critic_optimizer.zero_grad()
         loss.backward()
         critic_optimizer.step()
         return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
     def update_actor(obs: Tensor) -> dict[str, Tensor]:
-        loss = actor_loss(obs, policy, critic)
+        loss = actor_loss_of(obs, policy, critic)
         actor_optimizer.zero_grad()
         loss.backward(inputs=actor_weights)
         actor_optimizer.step()
@@ -447,12 +616,19 @@ def train(args: Args) -> maze_env.Result:
     if graphs:
         update_critic, update_actor = maze_env.as_cuda_graphs(update_critic, update_actor)
 
-    beyond = policy.critic or args.length_bonus or args.decision_cost or args.success_share
-    name = ("GPS" if args.use_gumbel else "GPS-D") + ("+" if beyond else "")
+    name = "GPS" if args.use_gumbel else "GPS-D"
+    name = f"{name}+" if is_plus(args) else name  # GPS+
     run = maze_env.Run(args, env, name, target_policy, make_env)
-    step = run.resume(policy=policy, critic=critic, buffer=buffer, successes=successes,
-        target_policy=target_policy, target_critic=target_critic,
-        actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)  # fmt: skip
+    step = run.resume(  # what a checkpoint holds
+        policy=policy,
+        critic=critic,
+        target_policy=target_policy,
+        target_critic=target_critic,
+        actor_optimizer=actor_optimizer,
+        critic_optimizer=critic_optimizer,
+        buffer=buffer,
+        successes=successes,  # GPS+
+    )
     writer = SummaryWriter(run.dir, purge_step=step + 1)
     writer.add_text("args", str(args), step + 1)
     losses: dict[str, Tensor] = {}
@@ -461,15 +637,14 @@ def train(args: Args) -> maze_env.Result:
         epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
         transitions, lengths = play_episode(env, policy, pool, epsilon, args, device)
         buffer.add(transitions)
-        if args.success_share and Batch(*transitions[-1]).discount == 0:
-            successes.add(transitions)
+        successes.add(transitions)  # GPS+
 
         for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
             step += 1
             if step > args.learning_starts:
                 if step % args.train_frequency == 0:
-                    replay_success = successes.added and random.random() < args.success_share
-                    batch = (successes if replay_success else buffer).sample(args.batch_size)
+                    source = successes if successes.has_turn() else buffer  # GPS+
+                    batch = source.sample(args.batch_size)
                     losses |= update_critic(batch)
                     if step % (args.train_frequency * args.policy_frequency) == 0:
                         losses |= update_actor(batch.obs)
@@ -479,10 +654,14 @@ def train(args: Args) -> maze_env.Result:
                     soft_update(actor_pairs, args.tau)
             if step % 1000 == 0:
                 run.log_episodes(step, lengths, writer)  # returns, lengths and speed
+                writer.add_scalar("charts/epsilon", epsilon, step)
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
-    return run.finish(step, writer)
+
+    result = run.finish(step, writer)
+    env.close()
+    return result
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

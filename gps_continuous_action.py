@@ -23,6 +23,8 @@ from torch.utils.tensorboard import SummaryWriter
 import maze_env
 from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size
 
+# --- Settings ---
+
 
 @dataclass
 class Args(maze_env.Args):
@@ -92,6 +94,9 @@ def make_env(args: Args) -> gymnasium.Env:
     return maze_env.make(args)
 
 
+# --- The networks (3.1 to 3.3) ---
+
+
 def make_trunk(space: Space) -> tuple[nn.Module, int]:
     """The CNN of B.1.1 for an image, nothing for a vector; and the number of its features."""
     example = torch.as_tensor(space.sample()).float()[None]
@@ -99,18 +104,25 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
         return nn.Flatten(), example.numel()
     stride = maze_env.conv_stride(space)  # 1, unless the image has many pixels
     cnn = nn.Sequential(
-        nn.Conv2d(example.shape[1], 16, 2, stride), nn.ReLU(),
-        nn.Conv2d(16, 32, 2, stride), nn.ReLU(),
-        nn.Conv2d(32, 64, 2, stride), nn.ReLU(), nn.Flatten(),
-    )  # fmt: skip
+        nn.Conv2d(example.shape[1], 16, 2, stride),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 2, stride),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, 2, stride),
+        nn.ReLU(),
+        nn.Flatten(),
+    )
     return cnn, cnn(example).numel()
 
 
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
+    """`sizes` are those of the input, the hidden layers and the output."""
     layers: list[nn.Module] = []
     for inputs, outputs in zip(sizes, sizes[1:-1]):
-        layers += [nn.Linear(inputs, outputs)] + ([nn.LayerNorm(outputs)] if norm else [])
-        layers += [nn.LeakyReLU(0.1, inplace=True)]
+        layers.append(nn.Linear(inputs, outputs))
+        if norm:
+            layers.append(nn.LayerNorm(outputs))
+        layers.append(nn.LeakyReLU(0.1, inplace=True))
     return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
@@ -177,8 +189,10 @@ class Policy(nn.Module):
         self.actor = Actor(args, observation_space, self.latent_size)
         self.decoder = make_decoder(self.latent_size, args.sequence_length, action_size + 1)
         self.decoder.requires_grad_(False)
-        self.limits = nn.Buffer(torch.full((args.sequence_length, 1), 1e9 * args.one_move))
-        self.limits[0] = -1e9  # added to the end's logits, it rules out the empty sequence
+        self.limits = nn.Buffer(torch.zeros(args.sequence_length, 1))  # added to the end's logits
+        self.limits[0] = -1e9  # rules out the empty sequence
+        if args.one_move:
+            self.limits[1:] = 1e9
 
     def sequences(self, obs: Tensor) -> Tensor:
         """[B, L, D + 1]. The end is sampled, with the gradient of its chance (straight-through)."""
@@ -207,6 +221,9 @@ class Critic(nn.Module):
         return self.mlp(torch.cat([features, sequences.flatten(-2)], dim=-1)).squeeze(-1)
 
 
+# --- The losses (3.3) ---
+
+
 class Batch(NamedTuple):
     obs: Tensor
     action: Tensor
@@ -222,17 +239,27 @@ def td_target(batch: Batch, target_policy: Policy, target_critic: Critic) -> Ten
     return batch.reward + batch.discount * next_value
 
 
+def critic_loss(batch: Batch, critic: Critic, target: Tensor) -> tuple[Tensor, Tensor]:
+    """(Q(s, A) - y)^2; and the Q-values [B], for the log."""
+    q = critic(batch.obs, batch.action)
+    return F.mse_loss(q, target), q
+
+
 def actor_loss(obs: Tensor, policy: Policy, critic: Critic, args: Args) -> Tensor:
     """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder.
 
     One move is never worse than several, so without the bonus the sequences shrink to one. Without
     the penalty, an action that hardly matters drifts to a bound, where tanh has no gradient.
+    Unlike gps.py's bonus, both count in units of the values' spread, as returns have any scale.
     """
     sequences = policy.sequences(obs)
     q, moves = critic(obs, sequences), (1 - sequences[:, :, -1]).sum(1)
     effort = sequences[:, :, :-1].square().mean(2).sum(1) / moves
     extra = args.length_bonus * moves.log() - args.effort_penalty * effort
     return -(q + q.detach().std(correction=0) * extra).mean()
+
+
+# --- Replay of subsequences (3.4) ---
 
 
 class ReplayBuffer(maze_env.SavedColumns):
@@ -282,6 +309,9 @@ def subsequences(
     return transitions
 
 
+# --- Acting ---
+
+
 @torch.inference_mode()
 def play_episode(
     env: Any, policy: Policy, pool: Tensor, epsilon: float, args: Args, device: torch.device
@@ -311,8 +341,12 @@ def play_episode(
     return transitions, lengths
 
 
+# --- Training ---
+
+
 @torch.no_grad()
 def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
+    """target = (1 - tau) target + tau online, for each pair of weights."""
     for target, online in pairs:
         target.lerp_(online, tau)
 
@@ -322,8 +356,19 @@ def train(args: Args) -> maze_env.Result:
     args = maze_env.resolve(args, PRESETS)
     env = maze_env.continuous(make_env(args))
     spaces = env.observation_space, env.action_space
+
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    env.reset(seed=args.seed)
+    env.action_space.seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+
+    torch.set_num_threads(args.num_threads)
+    torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.prepare(args, env, device)  # seeds everything, and checks the memory
+    networks = [args.actor_layers, args.critic_layers]
+    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, networks)
 
     pool = make_pool(20_000, args.sequence_length, env.action_space.shape[0])
     policy, critic = Policy(args, *spaces).to(device), Critic(args, *spaces).to(device)
@@ -338,9 +383,8 @@ def train(args: Args) -> maze_env.Result:
     buffer = ReplayBuffer(args.buffer_size, spaces[0], pool.shape[1:], device)
 
     def update_critic(batch: Batch) -> dict[str, Tensor]:
-        """One step on the critic's loss, (Q(s, A) - y)^2."""
-        q = critic(batch.obs, batch.action)
-        loss = F.mse_loss(q, td_target(batch, target_policy, target_critic))
+        target = td_target(batch, target_policy, target_critic)
+        loss, q = critic_loss(batch, critic, target)
         critic_optimizer.zero_grad()
         loss.backward()
         critic_optimizer.step()
@@ -355,9 +399,15 @@ def train(args: Args) -> maze_env.Result:
 
     name = "GPS-C1" if args.one_move else "GPS-C"
     run = maze_env.Run(args, env, name, target_policy, make_env)
-    step = run.resume(policy=policy, critic=critic, buffer=buffer,
-        target_policy=target_policy, target_critic=target_critic,
-        actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)  # fmt: skip
+    step = run.resume(  # what a checkpoint holds
+        policy=policy,
+        critic=critic,
+        buffer=buffer,
+        target_policy=target_policy,
+        target_critic=target_critic,
+        actor_optimizer=actor_optimizer,
+        critic_optimizer=critic_optimizer,
+    )
     writer = SummaryWriter(run.dir, purge_step=step + 1)
     writer.add_text("args", str(args), step + 1)
     losses: dict[str, Tensor] = {}
@@ -381,10 +431,14 @@ def train(args: Args) -> maze_env.Result:
                     soft_update(actor_pairs, args.tau)
             if step % 1000 == 0:
                 run.log_episodes(step, lengths, writer)  # returns, lengths and speed
+                writer.add_scalar("charts/epsilon", epsilon, step)
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
-    return run.finish(step, writer)
+
+    result = run.finish(step, writer)
+    env.close()
+    return result
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

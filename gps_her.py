@@ -1,7 +1,8 @@
-"""GPS with hindsight goals: gps.py's `fast` preset, with most of each batch aimed at other goals.
+"""GPS+ with hindsight goals: most of each batch is aimed at other goals than its episode had.
 
 Visited cells become goals, and some of them are test goals, so this is not the paper's protocol.
 Section numbers are those of the paper that gps.py cites; docs/baselines.md explains the additions.
+Of GPS+ it has the pick and the decision cost, which `relabel` takes off the rewards it rebuilds.
 
 The actor turns an observation into an embedding, a frozen decoder turns that into a sequence of
 moves, and the critic values the whole sequence. B is the batch, L the longest sequence, and the T
@@ -10,6 +11,7 @@ tokens are the moves and EOS.
 
 import copy
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +25,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 import maze_env
 from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size, load_decoder
+
+# --- Settings ---
 
 
 @dataclass
@@ -103,11 +107,17 @@ def make_env(args: Args) -> gymnasium.Env:
     return maze_env.make(args)
 
 
+# --- The networks (3.1 to 3.3) ---
+
+
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
+    """`sizes` are those of the input, the hidden layers and the output."""
     layers: list[nn.Module] = []
     for inputs, outputs in zip(sizes, sizes[1:-1]):
-        layers += [nn.Linear(inputs, outputs)] + ([nn.LayerNorm(outputs)] if norm else [])
-        layers += [nn.LeakyReLU(0.1, inplace=True)]
+        layers.append(nn.Linear(inputs, outputs))
+        if norm:
+            layers.append(nn.LayerNorm(outputs))
+        layers.append(nn.LeakyReLU(0.1, inplace=True))
     return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
@@ -120,10 +130,13 @@ def normalised(inputs: int, outputs: int) -> nn.Sequential:
 def make_decoder(latent_size: int, length: int, tokens: int, width: int = 16) -> nn.Sequential:
     """Proto-sequences [B, latent_size] to logits [B, length, tokens] (E.2.3)."""
     return nn.Sequential(
-        *normalised(latent_size, width), nn.LeakyReLU(0.2),
-        *normalised(width, 2 * width), nn.LeakyReLU(0.2),
-        *normalised(2 * width, length * tokens), nn.Unflatten(1, (length, tokens)),
-    )  # fmt: skip
+        *normalised(latent_size, width),
+        nn.LeakyReLU(0.2),
+        *normalised(width, 2 * width),
+        nn.LeakyReLU(0.2),
+        *normalised(2 * width, length * tokens),
+        nn.Unflatten(1, (length, tokens)),
+    )
 
 
 def mask_after_eos(one_hot: Tensor) -> Tensor:
@@ -153,13 +166,15 @@ class Policy(nn.Module):
         logits = self.decoder(self.actor(obs)) * self.args.logit_scale + self.no_empty
         if self.args.use_gumbel:
             logits = logits[:, None].expand(-1, samples, -1, -1).flatten(0, 1)
-            logits = logits - (-torch.rand_like(logits).log()).log()
+            gumbel_noise = -(-torch.rand_like(logits).log()).log()
+            logits = logits + gumbel_noise
         return logits
 
     def tokens(self, obs: Tensor, samples: int = 1) -> Tensor:
-        """[B * samples, L], with EOS from the first EOS on."""
+        """[B * samples, L]: the sequence A = PSD(Actor(s)), with EOS from the first EOS on."""
         tokens = self.logits(obs, samples).argmax(2)
-        return tokens.masked_fill((tokens == self.eos).cumsum(1) > 0, self.eos)
+        ended = (tokens == self.eos).cumsum(1) > 0
+        return tokens.masked_fill(ended, self.eos)
 
     def one_hot(self, obs: Tensor) -> Tensor:
         """[B, L, T]: the same tokens, with the gradient of a softmax (straight-through)."""
@@ -169,12 +184,11 @@ class Policy(nn.Module):
         return mask_after_eos(hard + (soft - soft.detach()))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """[B, L]: the moves to execute, the best of a few samples by the critic's values."""
-        samples = self.args.num_samples if self.args.use_gumbel else 1
-        tokens = self.tokens(obs, samples)
-        values = self.critic(obs.repeat_interleave(samples, 0), F.one_hot(tokens, self.eos + 1))
-        best = values.view(-1, samples, 1).argmax(1, keepdim=True)
-        return tokens.unflatten(0, (-1, samples)).take_along_dim(best, 1).squeeze(1)
+        """[B, L]: gps.py's `pick`, without the single moves, the length bonus and the noise."""
+        tokens = self.tokens(obs, self.args.num_samples).unflatten(0, (len(obs), -1))  # [B, N, L]
+        values = self.critic(obs, F.one_hot(tokens, self.eos + 1))
+        best = values.argmax(1)
+        return tokens.take_along_dim(best[:, None, None], dim=1).squeeze(1)
 
 
 class Critic(nn.Module):
@@ -186,7 +200,12 @@ class Critic(nn.Module):
         self.mlp = make_mlp(features, *args.critic_layers, 1)
 
     def forward(self, obs: Tensor, one_hot: Tensor) -> Tensor:
-        return self.mlp(torch.cat([obs, one_hot.flatten(1).float()], dim=1)).squeeze(1)
+        if one_hot.ndim == 4:  # [B, N, L, T]: N candidates for each observation
+            obs = obs[:, None].expand(-1, one_hot.shape[1], -1)
+        return self.mlp(torch.cat([obs, one_hot.flatten(-2).float()], dim=-1)).squeeze(-1)
+
+
+# --- The losses (3.3) ---
 
 
 class Batch(NamedTuple):
@@ -205,9 +224,18 @@ def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, args: 
     return target.clamp(max=1) if args.clamp_targets else target
 
 
-def actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
+def critic_loss(batch: Batch, critic: Critic, target: Tensor, eos: int) -> tuple[Tensor, Tensor]:
+    """(Q(s, A) - y)^2; and the Q-values [B], for the log."""
+    q = critic(batch.obs, F.one_hot(batch.action, eos + 1))
+    return F.mse_loss(q, target), q
+
+
+def actor_loss(obs: Tensor, policy: Policy, critic: Callable) -> Tensor:
     """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder."""
     return -critic(obs, policy.one_hot(obs)).mean()
+
+
+# --- Replay of subsequences (3.4), with other goals ---
 
 
 class ReplayBuffer:
@@ -298,9 +326,12 @@ def hindsight_batch(
 def spans(length: int, args: Args) -> list[tuple[int, int]]:
     """The slices of a sequence that are replayed, each once (Section 3.4)."""
     chosen = {(0, length)}
-    chosen |= {(i, i + 1) for i in range(length) if args.store_singles}
-    chosen |= {(0, j) for j in range(1, length) if args.store_prefixes}
-    chosen |= {(i, length) for i in range(1, length) if args.store_suffixes}
+    if args.store_singles:
+        chosen |= {(i, i + 1) for i in range(length)}
+    if args.store_prefixes:
+        chosen |= {(0, j) for j in range(1, length)}
+    if args.store_suffixes:
+        chosen |= {(i, length) for i in range(1, length)}
     return sorted(chosen)
 
 
@@ -321,6 +352,9 @@ def subsequences(
                 transitions.append((path + path[-1:] * padding, action, goal, future_cell))
         first += length
     return transitions
+
+
+# --- Acting ---
 
 
 @torch.inference_mode()
@@ -352,8 +386,12 @@ def play_episode(
     return subsequences(cells, moves + rest, planned, info["goal"], policy.eos, args), lengths
 
 
+# --- Training ---
+
+
 @torch.no_grad()
 def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
+    """target = (1 - tau) target + tau online, for each pair of weights."""
     for target, online in pairs:
         target.lerp_(online, tau)
 
@@ -365,8 +403,19 @@ def train(args: Args) -> maze_env.Result:
         raise maze_env.UserError("--future-share and --random-share add up to more than 1")
     env = maze_env.discrete(make_env(args))
     spaces, maze = (env.observation_space, env.action_space), maze_env.bare_maze(env, args)
+
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    env.reset(seed=args.seed)
+    env.action_space.seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+
+    torch.set_num_threads(args.num_threads)
+    torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.prepare(args, env, device, buffers=0)  # seeds everything, and checks the memory
+    networks = [args.actor_layers, args.critic_layers]
+    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, networks, buffers=0)
 
     decoder, pool = load_decoder(args, int(env.action_space.n))
     policy = Policy(args, *spaces).to(device)
@@ -383,9 +432,8 @@ def train(args: Args) -> maze_env.Result:
     buffer = ReplayBuffer(args.buffer_size, args.sequence_length)
 
     def update_critic(batch: Batch) -> dict[str, Tensor]:
-        """One step on the critic's loss, (Q(s, A) - y)^2."""
-        q = critic(batch.obs, F.one_hot(batch.action, policy.eos + 1))
-        loss = F.mse_loss(q, td_target(batch, target_policy, target_critic, args))
+        target = td_target(batch, target_policy, target_critic, args)
+        loss, q = critic_loss(batch, critic, target, policy.eos)
         critic_optimizer.zero_grad()
         loss.backward()
         critic_optimizer.step()
@@ -398,11 +446,15 @@ def train(args: Args) -> maze_env.Result:
         actor_optimizer.step()
         return {"actor_loss": loss.detach()}
 
-    run = maze_env.Run(
-        args, env, "GPS-HER" if args.use_gumbel else "GPS-D-HER", target_policy, make_env
+    name = "GPS-HER" if args.use_gumbel else "GPS-D-HER"
+    run = maze_env.Run(args, env, name, target_policy, make_env)
+    step = run.resume(  # what a checkpoint holds
+        policy=policy,
+        target_policy=target_policy,
+        buffer=buffer,
+        actor_optimizer=actor_optimizer,
+        critic_optimizer=critic_optimizer,
     )
-    step = run.resume(policy=policy, target_policy=target_policy, buffer=buffer,
-        actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)  # fmt: skip
     writer = SummaryWriter(run.dir, purge_step=step + 1)
     writer.add_text("args", str(args), step + 1)
     losses: dict[str, Tensor] = {}
@@ -429,10 +481,14 @@ def train(args: Args) -> maze_env.Result:
                     soft_update(actor_pairs, args.tau)
             if step % 1000 == 0:
                 run.log_episodes(step, lengths, writer)  # returns, lengths and speed
+                writer.add_scalar("charts/epsilon", epsilon, step)
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
-    return run.finish(step, writer)
+
+    result = run.finish(step, writer)
+    env.close()
+    return result
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

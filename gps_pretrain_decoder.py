@@ -93,21 +93,27 @@ def normalised(inputs: int, outputs: int) -> nn.Sequential:
 def make_decoder(latent_size: int, length: int, tokens: int, width: int = 16) -> nn.Sequential:
     """Proto-sequences [B, latent_size] to logits [B, length, tokens] (E.2.3)."""
     return nn.Sequential(
-        *normalised(latent_size, width), nn.LeakyReLU(0.2),
-        *normalised(width, 2 * width), nn.LeakyReLU(0.2),
-        *normalised(2 * width, length * tokens), nn.Unflatten(1, (length, tokens)),
-    )  # fmt: skip
+        *normalised(latent_size, width),
+        nn.LeakyReLU(0.2),
+        *normalised(width, 2 * width),
+        nn.LeakyReLU(0.2),
+        *normalised(2 * width, length * tokens),
+        nn.Unflatten(1, (length, tokens)),
+    )
 
 
 def make_encoder(latent_size: int, length: int, tokens: int, width: int = 16) -> nn.Sequential:
     """One-hot sequences [B, length, tokens] to means and log-variances, side by side (E.2.2)."""
     return nn.Sequential(
         nn.Flatten(),
-        *normalised(length * tokens, 2 * width), nn.LeakyReLU(0.2),
-        *normalised(2 * width, width), nn.LeakyReLU(0.2),
-        *normalised(width, width), nn.Tanh(),
+        *normalised(length * tokens, 2 * width),
+        nn.LeakyReLU(0.2),
+        *normalised(2 * width, width),
+        nn.LeakyReLU(0.2),
+        *normalised(width, width),
+        nn.Tanh(),
         nn.Linear(width, 2 * latent_size),
-    )  # fmt: skip
+    )
 
 
 def vae_losses(

@@ -3,10 +3,12 @@
 env = gymnasium.make("maze_env:Maze-v0", maze="16x16_corridors", split="test")
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -14,60 +16,48 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch import nn
 
-if TYPE_CHECKING or not __package__:
-    import harness as _harness
-    import mazes as _mazes
-    import reports as _reports
-else:  # installed from the wheel, where they lie beneath this module
-    from . import harness as _harness
-    from . import mazes as _mazes
-    from . import reports as _reports
-
-# A script's flags, and the types that give them a range
-Args = _harness.Args
-DecoderArgs = _harness.DecoderArgs
-Count = _harness.Count
-Length = _harness.Length
-Natural = _harness.Natural
-NonNegative = _harness.NonNegative
-Positive = _harness.Positive
-Share = _harness.Share
-Size = _harness.Size
-at_most, check_ranges = _harness.at_most, _harness.check_ranges
-read_preset, resolve, run_length = _harness.read_preset, _harness.resolve, _harness.run_length
-
-# A script's run
-Run = _harness.Run
-SavedColumns = _harness.SavedColumns
-UserError = _mazes.UserError
-discrete, continuous, bare_maze = _harness.discrete, _harness.continuous, _harness.on_maze.bare_maze
-prepare, as_cuda_graphs = _harness.prepare, _harness.as_cuda_graphs
-check_sizes, conv_stride = _harness.check_sizes, _harness.conv_stride
-DECODER_PATH = _harness.DECODER_PATH
-load_decoder, load_pool = _harness.load_decoder, _harness.load_pool
-load, save, replacing = _harness.load, _harness.save, _harness.replacing
-new_run_dir, digest = _harness.new_run_dir, _mazes.digest
-note, short_errors, shell_line = _mazes.note, _harness.short_errors, _harness.shell_line
-
-# The benchmark
-Maze = _mazes.Maze
-Task = _mazes.Task
-Episode = _harness.on_maze.Episode
-CliffEnv = _mazes.CliffEnv
-World = _mazes.World
-MAZES, MOVES, SPLITS = _mazes.MAZES, _mazes.MOVES, _mazes.SPLITS
-GRID_AGENT, GRID_GOAL = _mazes.GRID_AGENT, _mazes.GRID_GOAL
-cell_index, maze_settings, picture = _mazes.cell_index, _mazes.maze_settings, _mazes.picture
-score = _harness.on_maze.score
-
-# Results
-Group = _reports.Group
-Result = _reports.Result
-Style = _reports.Style
-Table = _reports.Table
-find_results, read_results = _reports.find_results, _reports.read_results
-add_outcomes, export_results = _reports.add_outcomes, _reports.export_results
-group_results, caveat = _reports.group_results, _reports.caveat
+import mazes
+from mazes import SPLITS, UserError, digest, note
+from mazes.cliff import CliffEnv, World
+from mazes.grid import MOVES
+from mazes.maze import MAZES, Maze, maze_settings
+from mazes.observations import GRID_AGENT, GRID_GOAL
+from mazes.pictures import picture
+from mazes.tasks import Task, cell_index
+from protoseq.harness import environments, on_maze, presets
+from protoseq.harness.actions import continuous, discrete
+from protoseq.harness.decoders import DECODER_PATH, load_decoder, load_pool
+from protoseq.harness.devices import as_cuda_graphs, prepare
+from protoseq.harness.errors import shell_line, short_errors
+from protoseq.harness.files import load, new_run_dir, replacing, save
+from protoseq.harness.flags import Args, DecoderArgs
+from protoseq.harness.memory import check_sizes, conv_stride
+from protoseq.harness.on_maze import Episode, bare_maze, score
+from protoseq.harness.presets import read_preset
+from protoseq.harness.protocol import Run
+from protoseq.harness.ranges import (
+    Count,
+    Length,
+    Natural,
+    NonNegative,
+    Positive,
+    Share,
+    Size,
+    at_most,
+    check_ranges,
+)
+from protoseq.harness.resuming import SavedColumns
+from protoseq.harness.settings import resolve, run_length
+from protoseq.reports.groups import Group, group_results
+from protoseq.reports.results import (
+    Result,
+    add_outcomes,
+    caveat,
+    export_results,
+    find_results,
+    read_results,
+)
+from protoseq.reports.tables import Style, Table
 
 
 class MazeEnv(gymnasium.Env[np.ndarray, Any]):
@@ -156,7 +146,7 @@ class RandomMazeEnv(MazeEnv):
         render_mode: str | None = None,
         **settings: Any,
     ) -> None:
-        self._mazes = _mazes.RandomMazes(kind, size, share, min_distance, max_distance)
+        self._mazes = mazes.RandomMazes(kind, size, share, min_distance, max_distance)
         self._split, self._settings = split, settings
         super().__init__(self._mazes.draw("train", Random(0), **settings), split or "train")
         self.render_mode = render_mode
@@ -176,21 +166,22 @@ def make(args: Args, *wrappers: Callable[[gymnasium.Env], gymnasium.Env]) -> gym
     """The environment that `args` name, with each observation as one array.
 
     `wrappers` come first, so they see the environment's own observations. Where `args` have not
-    been through `resolve`, the run's length and a maze's range are written into them.
+    been through `resolve`, and are no preset, the run's length and a maze's range are filled in.
     """
-    if not _harness.on_maze.is_pinned(args.env_id):
+    if not on_maze.pinned(args):
+        args = replace(args) if presets.is_preset(args) else args
         check_ranges(args)
         args.total_timesteps = args.total_timesteps or run_length(args.env_id, args.preset)
-    if not _harness.on_maze.is_maze(args.env_id):
-        return _harness.environments.make(args, wrappers)
-    env: gymnasium.Env = MazeEnv(_harness.on_maze.maze_of(args))
+    if not on_maze.is_maze(args):
+        return environments.make(args, wrappers)
+    env: gymnasium.Env = MazeEnv(on_maze.maze_of(args))
     for wrap in wrappers:
         env = wrap(env)
     return env
 
 
 def _by_tasks(maze: Maze) -> Any:
-    return _harness.on_maze.ByTasks(Args(), lambda: MazeEnv(maze), MazeEnv(maze))
+    return on_maze.ByTasks(Args(), lambda: MazeEnv(maze), MazeEnv(maze))
 
 
 def play(maze: Maze, policy: nn.Module, tasks: Sequence[Task], epsilon: float = 0) -> list[Episode]:
@@ -214,3 +205,4 @@ def frames(maze: Maze, episode: Episode) -> Iterator[Image.Image]:
 gymnasium.register("Maze-v0", entry_point="maze_env:MazeEnv")
 gymnasium.register("RandomMaze-v0", entry_point="maze_env:RandomMazeEnv")
 gymnasium.register("Cliff-v0", entry_point="maze_env:CliffEnv")
+sys.modules["maze_env.mazes"] = mazes  # its name in the wheels of versions 0.1 and 0.2

@@ -77,8 +77,9 @@ class Agent:
         self.skip_q = [[[0.0] * args.max_skip for _ in row] for row in self.q]  # ...[length - 1]
         self.alpha, self.gamma, self.max_skip = args.learning_rate, args.gamma, args.max_skip
 
-    def learn(self, states: list[int], move: int, rewards: list[float], next_state: int,
-              terminated: bool) -> None:  # fmt: skip
+    def learn(
+        self, states: list[int], move: int, rewards: list[float], next_state: int, terminated: bool
+    ) -> None:
         """Learn from the latest move of a skip, which has left `states` and earned `rewards`."""
         alpha, gamma = self.alpha, self.gamma
         target = 0.0 if terminated else max(self.q[next_state])

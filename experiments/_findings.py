@@ -1,44 +1,32 @@
 """The tables that answer one experiment's question. Each is empty unless its runs are there."""
 
 from itertools import pairwise
-from statistics import fmean
 
 from maze_env import Result, Table
-from maze_env import _reports as reports
+from protoseq.reports import statistics
+from protoseq.reports.comparison import Comparison
+from protoseq.reports.scores import cell, mean
 
-from ._comparison import Comparison
 from ._published import PUBLISHED
 
-DIGITS = {"asr": 3, "per": 3, "sgf": 2}
+MAZE_SCORES = "asr", "per", "sgf"
 # From DQN to GPS, one change at a time. Each part is the difference between two neighbours.
 _LADDER = ("DQN", "DQN-seq", "DQN-seq, ε 0.1", "GPS")
 PARTS = ("Exploring by sequences", "Noise at test time", "Learning from sequences")
 
 
 def findings(found: Comparison) -> list[Table]:
-    made = [
-        _beside_the_paper(found, "GPS+", "GPS"),
-        _beside_the_paper(found, "GPS, greedy", "GPS-D"),
-    ]
-    made += [_headline(found), _lead(found), _slip(found), _by_method(found)]
-    return [table._replace(title=table.title + found.caveat) for table in made if table.rows]
-
-
-def mean(runs: list[Result], score: str) -> str:
-    known = [run[score] for run in runs if run.get(score) is not None]
-    return f"{fmean(known):.{DIGITS.get(score, 1)}f}" if known else "–"
-
-
-def _cells(runs: list[Result], scores: list[str]) -> list[str]:
-    return [reports.scores.cell([run.get(score) for run in runs], score) for score in scores]
+    pairs = ("GPS+", "GPS"), ("GPS, greedy", "GPS-D")
+    beside = [_beside_the_paper(found, *pair) for pair in pairs]
+    return [*beside, _headline(found), _lead(found), _slip(found), _by_method(found)]
 
 
 def _beside_the_paper(found: Comparison, ours: str, theirs: str) -> Table:
     rows = [
         [
             maze,
-            *_cells(runs, list(DIGITS)),
-            " / ".join(f"{PUBLISHED[score, theirs, maze]:.2f}" for score in DIGITS),
+            *(cell(runs, score) for score in MAZE_SCORES),
+            " / ".join(f"{PUBLISHED[score, theirs, maze]:.2f}" for score in MAZE_SCORES),
         ]
         for maze in found.mazes
         if (runs := found.runs(maze, ours)) and ("asr", theirs, maze) in PUBLISHED
@@ -73,7 +61,7 @@ def lead_parts(found: Comparison) -> dict[str, list[list[float]]]:
 
 def _lead(found: Comparison) -> Table:
     def signed(values: list[float]) -> str:
-        text = reports.statistics.mean_and_interval(values, 3)
+        text = statistics.mean_and_interval(values, 3)
         return text if text.startswith("-") else f"+{text}"
 
     rows = [
@@ -96,12 +84,12 @@ def by_slip(found: Comparison) -> dict[tuple[str, str], dict[float, list[Result]
 
 
 def _slip(found: Comparison) -> Table:
-    def cell(runs: list[Result]) -> str:
-        return " / ".join(mean(runs, score) for score in ("asr", "sgf", "moves_per_decision"))
+    def scores(runs: list[Result]) -> str:
+        return f"{mean(runs, 'asr')} / {mean(runs, 'sgf')} / {mean(runs, 'moves_per_decision', 1)}"
 
     runs = by_slip(found)
     slips = sorted(set().union(*runs.values()))
-    rows = [[*key, *(cell(each.get(slip, [])) for slip in slips)] for key, each in runs.items()]
+    rows = [[*key, *(scores(each.get(slip, [])) for slip in slips)] for key, each in runs.items()]
     header = ["Maze", "Method", *(f"Slip {slip:g}" for slip in slips)]
     return Table("By slip: test ASR / SGF / moves per decision", header, rows)
 
@@ -111,10 +99,10 @@ def _by_method(found: Comparison) -> Table:
     place, *others = found.mazes
     runs = {each: found.runs(place, each) for each in found.methods + found.controls}
     runs = {} if others else {each: seeds for each, seeds in runs.items() if "asr" in seeds[0]}
-    scores = [score for score in DIGITS if any(score in seeds[0] for seeds in runs.values())]
+    scores = [score for score in MAZE_SCORES if any(score in seeds[0] for seeds in runs.values())]
     rows = [
         [method, ", ".join(f"{run['asr']:.3f}" for run in seeds)]
-        + [mean(seeds, score) for score in (*scores, "moves_per_decision")]
+        + [*(mean(seeds, score) for score in scores), mean(seeds, "moves_per_decision", 1)]
         for method, seeds in runs.items()
     ]
     header = ["Method", "ASR of each seed", *map(str.upper, scores), "Moves per decision"]

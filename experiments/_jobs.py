@@ -9,6 +9,7 @@ from typing import Any
 
 import maze_env
 from maze_env import Result, UserError
+from protoseq.harness.files import load_results
 
 
 @cache
@@ -37,7 +38,7 @@ class Job:
 
     def _result(self) -> Result | None:
         with suppress(OSError, UserError):
-            return maze_env._harness.load_results(self.folder / "test.json")[0]
+            return load_results(self.folder / "test.json")[0]
         return None
 
     def finished(self) -> bool:

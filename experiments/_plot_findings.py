@@ -7,13 +7,15 @@ from tyro.conf import Positional
 
 import maze_env
 from maze_env import UserError
-from maze_env import _reports as reports
+from protoseq.reports import figures, statistics
+from protoseq.reports.comparison import compare
+from protoseq.reports.results import curve
 
-from ._comparison import compare, read
 from ._findings import PARTS, by_slip, lead_parts
+from ._pool import read
 
 _FIGURES, _RESULTS = Path("runs/figures"), Path("results")
-_panels, _text = reports.figures.panels, reports.figures.literal
+_panels, _text = figures.panels, figures.literal
 
 
 def difference(
@@ -34,7 +36,7 @@ def difference(
     gaps = {}
     for maze in found.mazes:
         a, b = (
-            {run["seed"]: reports.curve(run, "asr") for run in found.runs(maze, method)}
+            {run["seed"]: curve(run, "asr") for run in found.runs(maze, method)}
             for method in found.methods
         )
         pairs = [(a[seed], b[seed]) for seed in a if seed in b]
@@ -49,7 +51,7 @@ def difference(
             thousands = np.array(steps) / 1000
             axes.axhline(0, color="0.6", linewidth=1)
             axes.plot(thousands, values.mean(0))
-            axes.fill_between(thousands, *reports.statistics.bounds(values, "t"), alpha=0.13)
+            axes.fill_between(thousands, *statistics.bounds(values, "t"), alpha=0.13)
             axes.set(title=_text(maze), xlabel="Thousand moves", ylabel="Δ validation ASR")
             axes.set(xlim=0, ylim=(-1, 1))
 
@@ -140,8 +142,8 @@ def slip(
         for (maze, method), each in runs.items():
             for (score, label), axes in zip(scores.items(), panels[3 * mazes.index(maze) :]):
                 values = [np.array([run[score] for run in seeds], float) for seeds in each.values()]
-                low, high = np.array([reports.statistics.bounds(v, "se") for v in values]).T
-                look = reports.figures.style(methods.index(method))
+                low, high = np.array([statistics.bounds(v, "se") for v in values]).T
+                look = figures.style(methods.index(method))
                 axes.plot(list(each), (low + high) / 2, marker="o", label=method, **look)
                 axes.fill_between(list(each), low, high, fc=look["color"], alpha=0.13)
                 axes.set(title=_text(maze), xlabel="Slip", ylabel=label, xticks=list(each))

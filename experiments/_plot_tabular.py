@@ -1,22 +1,18 @@
 """The figures of "Towards TempoRL: Learning When to Act", as commands of `experiments.plot`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import Literal, get_args
 
 import numpy as np
 from tyro.conf import Positional
 
 import maze_env
 from maze_env import UserError
-from maze_env import _reports as reports
-
-if TYPE_CHECKING or __package__ == "experiments":
-    import temporl_tabular
-else:  # installed from the wheel
-    from .. import temporl_tabular
+from protoseq import temporl_tabular  # type: ignore[attr-defined]
+from protoseq.reports import figures
 
 _FIGURES, _RESULTS = Path("runs/figures"), Path("results")
-_panels = reports.figures.panels
+_panels = figures.panels
 
 
 def _label(skip: int) -> str:

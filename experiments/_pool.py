@@ -1,12 +1,15 @@
 """Two measurements against the decoder's pool: what chance achieves, and what GPS adds to it."""
 
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 import maze_env
-from maze_env import Result
+from maze_env import Result, UserError
+from protoseq.reports.results import without_episodes
 
 
 def _pool(path: str | None = None) -> Tensor:
@@ -22,6 +25,7 @@ class _RandomSequences(nn.Module):
         return self.pool[torch.randint(len(self.pool), (len(obs),))]
 
 
+@cache
 def random_floor(name: str) -> float:
     """The test ASR of sequences drawn blindly from the pool, on one of the paper's mazes."""
     maze = maze_env.Maze(name)
@@ -41,3 +45,15 @@ def outside_pool(result: Result) -> float | None:
     known = {"".join(str(token) for token in tokens if token != eos) for tokens in pool}
     plans = [plan for episode in result["episodes"] for plan in episode["plans"][:-1]]
     return sum(plan not in known for plan in plans) / len(plans) if plans else None
+
+
+def read(paths: Sequence[Path]) -> list[Result]:
+    """The results under `paths`, each with that share in place of its episodes."""
+    results = [
+        without_episodes(result | {"outside_pool": outside_pool(result)})
+        for file in maze_env.find_results(paths)
+        for result in maze_env.read_results(file)
+    ]
+    if not results:
+        raise UserError(f"found no finished run in {', '.join(map(str, paths)) or 'no path'}")
+    return results

@@ -7,22 +7,19 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import tyro
 
 import maze_env
 from maze_env import Result, UserError
+from protoseq import evaluate  # type: ignore[attr-defined]
+from protoseq.reports.results import without_episodes
 
 from . import sweep
 from ._pool import outside_pool
 from .tables import tables
-
-if TYPE_CHECKING or __package__ == "experiments":
-    import evaluate
-else:  # installed from the wheel
-    from .. import evaluate
 
 
 class _Experiment(NamedTuple):
@@ -34,9 +31,21 @@ class _Experiment(NamedTuple):
 
 
 _Name = Literal[
-    "main", "hindsight", "replay", "actor-size", "reward", "train-size", "table-12",
-    "best", "best-parts", "lead", "unseen", "slip", "control", "continuous",
-]  # fmt: skip
+    "main",
+    "hindsight",
+    "replay",
+    "actor-size",
+    "reward",
+    "train-size",
+    "table-12",
+    "best",
+    "best-parts",
+    "lead",
+    "unseen",
+    "slip",
+    "control",
+    "continuous",
+]
 _GPS, _BEST, _DQN_SEQ = "gps --use-gumbel", "gps --preset best", "dqn --explore-sequences"
 _PARTS = f"{_BEST} --exp-name parts --total-timesteps 150000"
 _SHORT = "--total-timesteps 50000 --val-frequency 10000"
@@ -182,7 +191,7 @@ def _results(label: str, folder: Path, controls: bool) -> list[Result]:
         name = f"{label}, greedy" if sampled else f"{label}, ε 0.1"
         results.append(evaluate.replay(folder / "best.pt", control) | {"label": name})
     results = [result | {"outside_pool": outside_pool(result)} for result in results]
-    return list(map(maze_env._reports.without_episodes, results))
+    return list(map(without_episodes, results))
 
 
 def _runs(args: Args) -> Iterator[tuple[str, sweep.Args]]:

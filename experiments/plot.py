@@ -1,7 +1,6 @@
 """The figures of the docs, from results/ and the shipped decoder."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,22 +10,18 @@ from tyro.conf import Positional
 
 import maze_env
 from maze_env import UserError
-from maze_env import _reports as reports
+from protoseq import gps_pretrain_decoder as vae  # type: ignore[attr-defined]
+from protoseq.reports import figures, statistics
+from protoseq.reports.comparison import compare
 
-from ._comparison import compare, read
 from ._plot_findings import difference, failures, lead, slip
 from ._plot_tabular import tabular, worlds
-from ._pool import outside_pool
-
-if TYPE_CHECKING or __package__ == "experiments":
-    import gps_pretrain_decoder as vae
-else:  # installed from the wheel
-    from .. import gps_pretrain_decoder as vae
+from ._pool import outside_pool, read
 
 _FIGURES, _RESULTS = Path("runs/figures"), Path("results")
 _MAIN = (_RESULTS / "main.runs.jsonl",)
 _ARROWS = "↑↓←→"
-_panels, _text = reports.figures.panels, reports.figures.literal
+_panels, _text = figures.panels, figures.literal
 
 
 def curves(
@@ -34,7 +29,7 @@ def curves(
     out: Path = _FIGURES / "main.png",
     score: str | None = None,
     methods: tuple[str, ...] = (),
-    interval: reports.Interval = "t",
+    interval: statistics.Interval = "t",
     merge_versions: bool = False,
 ) -> None:
     """A logged score during training: the mean over the seeds, and its interval.
@@ -55,7 +50,7 @@ def curves(
         for maze in found.mazes
         if (trained := {m: seeds for m in found.methods if (seeds := found.runs(maze, m))})
     }
-    reports.figures.draw_curves(runs, found.methods, out, score, interval, found.caveat)
+    figures.draw_curves(runs, found.methods, out, score, interval, found.caveat)
 
 
 def mazes(out: Path = _FIGURES / "mazes.png") -> None:
@@ -172,6 +167,9 @@ def novelty(
         axes.invert_yaxis()
 
 
+_BY_THEMSELVES = mazes, episodes, novelty, failures, lead, slip, tabular, worlds, latent
+
+
 def everything(out: Path = _FIGURES) -> None:
     """Every figure of the docs, from results/.
 
@@ -192,23 +190,11 @@ def everything(out: Path = _FIGURES) -> None:
     ):
         difference((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png", two)
     tabular(out=out / "tabular-decisions.png", score="decisions")
-    for draw in (mazes, episodes, novelty, failures, lead, slip, tabular, worlds, latent):
+    for draw in _BY_THEMSELVES:
         draw(out=out / f"{draw.__name__}.png")
 
 
 if __name__ == "__main__":
-    _ONE = (
-        curves,
-        difference,
-        mazes,
-        episodes,
-        failures,
-        latent,
-        novelty,
-        lead,
-        slip,
-        tabular,
-        worlds,
-    )
     with maze_env.short_errors():
-        tyro.extras.subcommand_cli_from_dict({"all": everything} | {f.__name__: f for f in _ONE})
+        commands = {draw.__name__: draw for draw in (curves, difference, *_BY_THEMSELVES)}
+        tyro.extras.subcommand_cli_from_dict({"all": everything} | commands)

@@ -3,16 +3,16 @@
 Every measurement runs alone, in a process of its own, so keep the machine otherwise idle.
 """
 
-import itertools
-import multiprocessing
+import math
+import shlex
+import sys
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import gymnasium
 import torch
@@ -21,9 +21,11 @@ import tyro
 import maze_env
 from maze_env import Count, Table, UserError
 
-from ._timing import floor, train_in, train_library, train_zoo
-from ._timing import train as _train  # `--against` calls it by this name in any version
+from ._timing import Mark, floor, seconds_to, timed_run
 
+_OURS = Path(__file__).parents[1]
+_GPS, _LIBRARY = "gps.py --use-gumbel", "experiments/_sb3_dqn.py --library"
+_Runs = dict[str, list[list[Mark]]]  # by name and seed
 Part = Literal["fast", "paper", "solve", "sb3", "long", "zoo"]
 
 
@@ -49,30 +51,42 @@ class Args:
     """a checkout of another version, whose time to ASR 0.98 is compared with this one's"""
 
 
-def _repeat(args: Args, *calls: tuple[Callable, list], repeats: int = 0) -> list[list[Any]]:
-    """Each call's results by seed. The calls take turns, so that a slow spell hits all alike."""
-    shared = ["--num-threads", str(args.num_threads), "--cuda" if args.cuda else "--no-cuda"]
-    results: list[list[Any]] = [[] for _ in calls]
-    for seed in range(1, (repeats or args.repeats) + 1):
-        for result, (function, (*name, flags)) in zip(results, calls, strict=True):
-            words = [*flags.split(), *shared, f"--seed={seed}"]
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                result.append(process.submit(function, *name, words).result())
-    return results
+def _flags(args: Args, words: str, seed: int) -> list[str]:
+    device = "--cuda" if args.cuda else "--no-cuda"
+    return [*shlex.split(words), device, f"--num-threads={args.num_threads}", f"--seed={seed}"]
 
 
-def _spread(values: list[float], digits: int = 0) -> str:
+def _repeat(args: Args, commands: dict[str, str], flags: str, goal: float = math.inf) -> _Runs:
+    """The commands take turns, so that a slow spell hits all alike."""
+    runs: _Runs = {name: [] for name in commands}
+    for seed in range(1, args.repeats + 1):
+        for name, command in commands.items():
+            script, *words = _flags(args, f"{command} {flags}", seed)
+            runs[name].append(timed_run(_OURS / script, words, goal))
+    return runs
+
+
+def _spread(values: list[float], digits: int = 1) -> str:
     low, middle, high = (f"{v:.{digits}f}" for v in (min(values), median(values), max(values)))
     return f"{middle} ({low} to {high})".replace("inf", "never")
 
 
-def _rates(args: Args, preset: str, names: list[str], flags: str) -> Table:
-    calls = [(_train, [n, f"{flags} --use-gumbel" if "gps" in n else flags]) for n in names]
-    rows = [
-        [f"{name}.py", _spread([t.steps / t.seconds for t in traces], int(preset == "paper"))]
-        for name, traces in zip(names, _repeat(args, *calls), strict=True)
-    ]
-    return Table(f"Steps per second, preset {preset}", ["Script", "Steps per second"], rows)
+def _best(marks: list[Mark]) -> float:
+    return max(mark.score for mark in marks)
+
+
+_RATE, _SOLVED = "Steps per second", "Seconds to validation ASR 0.98"
+_CELLS: dict[str, Callable[[list[list[Mark]]], str]] = {
+    _RATE: lambda seeds: _spread([marks[-1].step / marks[-1].seconds for marks in seeds]),
+    _SOLVED: lambda seeds: _spread([seconds_to(0.98, marks) for marks in seeds]),
+    "Best validation ASR": lambda seeds: _spread(list(map(_best, seeds)), 2),
+    "Seconds to it": lambda seeds: _spread([seconds_to(_best(marks), marks) for marks in seeds]),
+}
+
+
+def _table(title: str, runs: _Runs, *columns: str) -> Table:
+    rows = [[name, *(_CELLS[column](seeds) for column in columns)] for name, seeds in runs.items()]
+    return Table(title, ["Command", *columns], rows)
 
 
 def _installed(module: str, package: str) -> bool:
@@ -81,92 +95,85 @@ def _installed(module: str, package: str) -> bool:
     return found
 
 
-def _libraries(args: Args, length: str) -> Table:
-    calls: dict[str, tuple[Callable, list]] = {"dqn.py": (_train, ["dqn", length])}
-    calls["Stable-Baselines3"] = train_library, ["stable_baselines3", length]
-    if _installed("sbx", "sbx-rl"):
-        calls["SBX"] = train_library, ["sbx", length]
+def _solve(args: Args, length: str) -> Table:
+    runs = _repeat(args, {_GPS: _GPS}, length)[_GPS]
+    floors = [floor(_flags(args, f"--use-gumbel {length}", seed + 1)) for seed in range(len(runs))]
+    seconds = [marks[-1].seconds for marks in runs]
     rows = [
-        [
-            name,
-            _spread([t.steps / t.seconds for t in traces]),
-            _spread([t.best() for t in traces], 2),
-            _spread([t.seconds_to(t.best()) for t in traces], 1),
-        ]
-        for name, traces in zip(calls, _repeat(args, *calls.values()), strict=True)
+        [_SOLVED, _CELLS[_SOLVED](runs)],
+        ["Seconds of training", _spread(seconds)],
+        ["Seconds of the floor", _spread(floors)],
+        ["Training / floor", _spread([a / b for a, b in zip(seconds, floors)], 2)],
     ]
-    header = ["DQN", "Steps per second", "Best validation ASR", "Seconds to it"]
-    return Table("DQN on 16x16_corridors", header, rows)
+    return Table(f"{_GPS} on 16x16_corridors", ["Measure", "Value"], rows)
 
 
 def _zoo(args: Args) -> Table:
-    rows = []
+    commands, rows = {"dqn.py": "dqn.py", _GPS: _GPS, "Stable-Baselines3": f"{_LIBRARY} zoo"}, []
+    flags = f"--val-frequency 5000 --val-size 20 --total-timesteps {args.solve_steps * 3 // 2}"
     for env_id in "CartPole-v1", "Acrobot-v1", "MountainCar-v0":
         goal = gymnasium.spec(env_id).reward_threshold
         assert goal is not None
-        flags = f"--env-id {env_id} --val-frequency 5000 --val-size 20"
-        flags += f" --total-timesteps {args.solve_steps * 3 // 2}"
-        ours, theirs = partial(_train, goal=goal), partial(train_zoo, goal=goal)
-        calls = [(ours, ["dqn", flags]), (ours, ["gps", f"{flags} --use-gumbel"])]
-        runs = _repeat(args, *calls, (theirs, [flags]))
-        times = [_spread([t.seconds_to(goal) for t in traces], 1) for traces in runs]
+        runs = _repeat(args, commands, f"--env-id {env_id} {flags} --save-seconds 10", goal)
+        times = [_spread([seconds_to(goal, marks) for marks in seeds]) for seeds in runs.values()]
         rows.append([env_id, f"{goal:g}", *times])
-    header = ["Task", "Threshold", "dqn.py", "gps.py --use-gumbel", "Stable-Baselines3"]
-    return Table("Seconds to Gymnasium's reward threshold", header, rows)
+    return Table("Seconds to Gymnasium's reward threshold", ["Task", "Threshold", *commands], rows)
 
 
-def _versions(args: Args, length: str) -> Table:
-    ours, flags = partial(_train, goal=0.98), f"--use-gumbel {length}"
-    calls: dict[str, tuple[Callable, list]] = {
-        "fast, in the other version": (train_in, [args.against, flags]),
-        "fast": (ours, ["gps", flags]),
-        "best": (ours, ["gps", f"{flags} --preset best"]),
-    }
+def _long(args: Args) -> Table:
+    """This part runs first, since the system tells only the greatest peak of all runs so far."""
+    title = "One long run of gps.py"
+    for steps in args.solve_steps, 10 * args.solve_steps:
+        flags = _flags(args, f"--use-gumbel --total-timesteps {steps}", 1)
+        marks = timed_run(_OURS / "gps.py", flags)
+        if sys.platform == "linux":
+            import resource
+
+            peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+            title += f"; a peak of {peak / 1000:.0f} MB in {steps} moves"
+    tenths = [Mark(0, 0, 0), *(mark for mark in marks if mark.step % args.solve_steps == 0)]
     rows = [
-        [name, _spread([t.seconds_to(0.98) for t in traces], 1)]
-        for name, traces in zip(calls, _repeat(args, *calls.values()), strict=True)
+        [str(b.step), f"{1000 * (b.seconds - a.seconds) / (b.step - a.step):.3f}"]
+        for a, b in pairwise(tenths)
     ]
-    return Table("gps.py on 16x16_corridors", ["Preset", "Seconds to validation ASR 0.98"], rows)
+    return Table(title, ["Up to step", "ms per step"], rows)
 
 
 def _tables(args: Args) -> Iterator[Table]:
-    names, length = ["gps", "dqn", "dar", "temporl"], f"--total-timesteps {args.solve_steps}"
+    scripts = {each: each for each in (_GPS, "dqn.py", "dar.py", "temporl.py")}
+    length = f"--total-timesteps {args.solve_steps}"
+    if "long" in args.parts:
+        yield _long(args)
     if "fast" in args.parts:
+        commands = scripts | {each: each for each in ("gps_her.py --use-gumbel", "dqn_her.py")}
         flags = f"--total-timesteps {args.steps} --exploration-steps {args.steps // 6 + 1}"
-        yield _rates(args, "fast", [*names, "gps_her", "dqn_her"], flags)
+        yield _table("Preset fast", _repeat(args, commands, flags), _RATE)
     if "paper" in args.parts:
         flags = f"--preset paper --env-id 8x8 --total-timesteps {args.paper_steps}"
         flags += " --learning-starts 0 --exploration-steps 1 --train-size 5 --val-size 1"
-        yield _rates(args, "paper", names, flags)
+        yield _table("Preset paper", _repeat(args, scripts, flags), _RATE)
     if "solve" in args.parts:
-        [runs] = _repeat(args, (floor, [f"--use-gumbel {length}"]))
-        rows = [
-            ["Seconds to validation ASR 0.98", _spread([t.seconds_to(0.98) for t, _ in runs], 1)],
-            ["Seconds of training", _spread([t.seconds for t, _ in runs], 1)],
-            ["Seconds of the floor", _spread([least for _, least in runs], 1)],
-            ["Training / floor", _spread([t.seconds / least for t, least in runs], 2)],
-        ]
-        yield Table("gps.py --use-gumbel on 16x16_corridors", ["Measure", "Value"], rows)
+        yield _solve(args, length)
     if "sb3" in args.parts and _installed("stable_baselines3", "stable-baselines3"):
-        yield _libraries(args, length)
+        commands = {"dqn.py": "dqn.py", "Stable-Baselines3": f"{_LIBRARY} stable_baselines3"}
+        commands |= {"SBX": f"{_LIBRARY} sbx"} if _installed("sbx", "sbx-rl") else {}
+        runs = _repeat(args, commands, length)
+        yield _table("DQN on 16x16_corridors", runs, _RATE, "Best validation ASR", "Seconds to it")
     if "zoo" in args.parts and _installed("rl_zoo3", "rl_zoo3"):
         yield _zoo(args)
     if args.against:
-        yield _versions(args, length)
-    if "long" in args.parts:
-        flags = f"--use-gumbel --total-timesteps {10 * args.solve_steps}"
-        [[trace]] = _repeat(args, (_train, ["gps", flags]), repeats=1)
-        marks = [(0, 0.0, 0.0, 0.0), *(m for m in trace.curve if m[0] % args.solve_steps == 0)]
-        rows = [
-            [str(b[0]), f"{1000 * (b[1] - a[1]) / (b[0] - a[0]):.3f}", f"{b[3]:.0f}"]
-            for a, b in itertools.pairwise(marks)
-        ]
-        yield Table("One long run of gps.py", ["Up to step", "ms per step", "Peak MB"], rows)
+        other = shlex.join([str(args.against.resolve() / "gps.py"), "--use-gumbel"])
+        commands = {
+            "fast, in the other version": other,
+            "fast": _GPS,
+            "best": "gps.py --preset best",
+        }
+        yield _table("gps.py on 16x16_corridors", _repeat(args, commands, length, 0.98), _SOLVED)
 
 
 def main(args: Args) -> None:
     maze_env.check_ranges(args)
-    if args.against and not (args.against / "experiments" / "speed.py").is_file():
+    if args.against and not (args.against / "gps.py").is_file():
         raise UserError(f"--against needs a checkout of this project, and {args.against} is none")
     device = torch.cuda.get_device_name() if args.cuda and torch.cuda.is_available() else "the CPU"
     print(f"torch {torch.__version__} on {device}, {args.num_threads} thread(s)\n")

@@ -11,14 +11,14 @@ import tyro
 
 import maze_env
 from maze_env import Result, Table
-from maze_env import _reports as reports
+from protoseq.reports import pairs, scores, statistics
+from protoseq.reports.comparison import Comparison, compare
+from protoseq.reports.results import curve
+from protoseq.reports.scores import cell, mean
 
-from ._comparison import compare, read
-from ._findings import DIGITS, findings, mean
-from ._pool import outside_pool, random_floor
+from ._findings import MAZE_SCORES, findings
+from ._pool import outside_pool, random_floor, read
 from ._published import PUBLISHED
-
-_interval = reports.statistics.mean_and_interval
 
 
 @dataclass
@@ -32,102 +32,77 @@ class Args:
 
 
 def tables(results: list[Result]) -> list[Table]:
-    on_mazes = [result for result in results if "per" in result]
-    elsewhere = [result for result in results if "per" not in result]
-    return (_maze_tables(on_mazes) if on_mazes else []) + (
-        _return_tables(elsewhere) if elsewhere else []
-    )
+    made = []
+    for on_maze, make in (True, _maze_tables), (False, _return_tables):
+        if some := [result for result in results if ("per" in result) == on_maze]:
+            found = compare(some)
+            for table in make(found) + findings(found):
+                if table.rows and len(table.header) > 1:
+                    made.append(table._replace(title=table.title + found.caveat))
+    return made
 
 
-def _return_tables(results: list[Result]) -> list[Table]:
-    found = compare(results)
-    methods = found.methods + found.controls
-
-    def table(title: str, cell: Callable[[list[Result]], str]) -> Table:
-        rows = [
-            [env, *(cell(runs) if (runs := found.runs(env, m)) else "–" for m in methods)]
-            for env in found.mazes
-        ]
-        return Table(title, ["Environment", *methods], rows)
-
+def _return_tables(found: Comparison) -> list[Table]:
     def number(value: float) -> str:
         return f"{value:.2f}" if abs(value) < 10 else f"{value:.1f}"
 
-    def returns(runs: list[Result]) -> str:
-        decisions = fmean(run["moves_per_decision"] for run in runs)
-        return f"{number(fmean(run['return'] for run in runs))} ({decisions:.1f})"
+    def returns(*key: str) -> str:
+        average = fmean(run["return"] for run in found.runs(*key))
+        return f"{number(average)} ({mean(found.runs(*key), 'moves_per_decision', 1)})"
 
-    def successes(runs: list[Result]) -> str:
-        return reports.scores.cell([run.get("asr") for run in runs], "asr")
+    def each_seed(*key: str) -> str:
+        return ", ".join(number(run["return"]) for run in found.runs(*key))
 
-    return [
-        table("Mean test return (moves per decision)", returns),
-        table(
-            "Test return of each seed", lambda runs: ", ".join(number(r["return"]) for r in runs)
-        ),
-        *[table("Test ASR, with 95% intervals", successes)] * any("asr" in r for r in results),
-        *findings(found),
-    ]
+    cells = {
+        "Mean test return (moves per decision)": returns,
+        "Test return of each seed": each_seed,
+    }
+    if scores.known(found.everything(), "asr"):
+        cells["Test ASR, with 95% intervals"] = lambda *key: cell(found.runs(*key), "asr")
+    return [found.table(title, found.methods + found.controls, cells[title]) for title in cells]
 
 
-def _maze_tables(results: list[Result]) -> list[Table]:
-    found = compare(results)
-
-    def table(title: str, methods: list[str], cell: Callable[[str, str], str]) -> Table:
-        rows = [
-            [maze, *(cell(maze, each) if found.runs(maze, each) else "–" for each in methods)]
-            for maze in found.mazes
-        ]
-        return Table(title + maze_env.caveat(results), ["Maze", *methods], rows)
-
-    def published(name: str, maze: str, method: str) -> str:
+def _maze_tables(found: Comparison) -> list[Table]:
+    def score(form: Callable, name: str, maze: str, method: str) -> str:
         value = PUBLISHED.get((name, method, maze))
-        return f" ({value:.2f})" if value else ""
+        return form(found.runs(maze, method), name) + (f" ({value:.2f})" if value else "")
 
-    def headline(maze: str, method: str) -> str:
-        return mean(found.runs(maze, method), "asr") + published("asr", maze, method)
+    def all_scores(*key: str) -> str:
+        return " / ".join(mean(found.runs(*key), name) for name in MAZE_SCORES)
 
-    def score(name: str, maze: str, method: str) -> str:
-        values = [run[name] for run in found.runs(maze, method)]
-        return reports.scores.cell(values, name) + published(name, maze, method)
+    def speed(*key: str) -> str:
+        curves = [curve(run, "asr") for run in found.runs(*key)]
+        return cell([{"asr": fmean(c.values()) if c else None} for c in curves], "asr")
 
-    def all_scores(maze: str, method: str) -> str:
-        return " / ".join(mean(found.runs(maze, method), name) for name in DIGITS)
-
-    def speed(maze: str, method: str) -> str:
-        curves = [reports.curve(run, "asr") for run in found.runs(maze, method)]
-        return reports.scores.cell([fmean(c.values()) if c else None for c in curves], "asr")
-
-    def novelty(maze: str, method: str) -> str:
-        return _interval(list(map(outside_pool, found.runs(maze, method))), 2, share=True)
+    def novelty(*key: str) -> str:
+        shares = list(map(outside_pool, found.runs(*key)))
+        return statistics.mean_and_interval(shares, 2, share=True)
 
     def wins(maze: str, method: str) -> str:
         first, second = found.groups.get((maze, reference)), found.groups[maze, method]
-        counts = (
-            [counts for *_, counts in reports.pairs.paired_counts(first, second)] if first else []
-        )
-        leads = [b > c for _, b, c, _ in counts if reports.statistics.mcnemar_test(b, c)[2] < 0.05]
+        counts = [counts for *_, counts in pairs.paired_counts(first, second)] if first else []
+        leads = [b > c for _, b, c, _ in counts if statistics.mcnemar_test(b, c)[2] < 0.05]
         return f"{sum(leads)} : {len(leads) - sum(leads)}" if counts else "–"
 
-    reference, *others = everything = found.methods + found.controls
-    decoded = {m for (maze, m) in found.groups if "decoder_path" in found.runs(maze, m)[0]["args"]}
-    overview = table("Test ASR", found.methods, headline)
+    table, methods = found.table, found.methods
+    reference, *others = everything = methods + found.controls
+    decoded = {m for (_, m), group in found.groups.items() if "decoder_path" in group.first["args"]}
+    overview = table("Test ASR", methods, partial(score, mean, "asr"))
     overview.header.append("Random")
     for maze, row in zip(found.mazes, overview.rows):
         row.append(f"{random_floor(maze):.2f}" if maze in maze_env.MAZES else "–")
-    made = [
+    return [
         overview,
         *(
-            table(f"Test {name.upper()}, with 95% intervals", found.methods, partial(score, name))
-            for name in DIGITS
+            table(f"Test {name.upper()}, with 95% intervals", methods, partial(score, cell, name))
+            for name in MAZE_SCORES
         ),
-        table("Mean validation ASR over the run", found.methods, speed),
-        table("All scores: test ASR / PER / SGF", found.methods, all_scores),
+        table("Mean validation ASR over the run", methods, speed),
+        table("All scores: test ASR / PER / SGF", methods, all_scores),
         table("Controls: test ASR / PER / SGF", found.controls, all_scores),
         table(f"Seeds that {reference} wins : loses (McNemar, exact p < 0.05)", others, wins),
         table("Sequences outside the pool", [m for m in everything if m in decoded], novelty),
     ]
-    return [each for each in made if len(each.header) > 1] + findings(found)
 
 
 def main(args: Args) -> None:

@@ -3,15 +3,9 @@
 from .cliff import CliffEnv, World
 from .errors import UserError, note, one_line_errors
 from .grid import MOVES, Cell
-from .maze import MAZES, Maze, maze_settings
+from .maze import MAZES, Maze, is_maze, maze_settings
 from .observations import GRID_AGENT, GRID_GOAL
 from .pictures import picture
 from .random_mazes import RandomMazes
 from .tasks import SPLITS, Task, cell_index
 from .text import digest, read_text
-
-__all__ = [
-    "GRID_AGENT", "GRID_GOAL", "MAZES", "MOVES", "SPLITS", "Cell", "CliffEnv", "Maze",
-    "RandomMazes", "Task", "UserError", "World", "cell_index", "digest", "maze_settings", "note",
-    "one_line_errors", "picture", "read_text",
-]  # fmt: skip

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,10 @@ MAZES = {
     "24x24_obstacles_15": (10, 20),
     "24x24_obstacles_25": (10, 20),
 }
+
+
+def is_maze(name: str) -> bool:
+    return name in MAZES or os.path.isfile(name)
 
 
 def load_map(maze: str | Path | ArrayLike, wall_symbols: str | None = None) -> Map:

@@ -1,18 +1,28 @@
 import os
+import runpy
 import signal
 import subprocess
 import sys
+import warnings
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+from unittest import mock
 
 import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
 BOTH_PRESETS = ["gps", "dqn", "dar", "temporl"]
-SCRIPTS = [*BOTH_PRESETS, "gps_her", "dqn_her"]
+MAZE_SCRIPTS = [*BOTH_PRESETS, "gps_her", "dqn_her"]
+SCRIPTS = [*MAZE_SCRIPTS, "gps_continuous_action"]
+
+# Its first import closes the streams of all log handlers. Later, one of them may be pytest's.
+with suppress(ImportError):
+    import submitit  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +45,7 @@ def tiny_flags(name, *flags):
     small += " --batch-size 8 --train-frequency 16 --no-cuda --run-dir run"
     words = small.split() + [word for flag in networks for word in (flag, "16", "8")]
     if "continuous" in name:
-        words += ["--decoder-steps", "5"]
+        words += ["--decoder-steps", "5", "--step-limit", "25"]
     else:
         words += ["--use-gumbel"] if "gps" in name else []
         named = flags[flags.index("--env-id") + 1] if "--env-id" in flags else None
@@ -43,8 +53,13 @@ def tiny_flags(name, *flags):
     return [*words, *map(str, flags)]
 
 
+@cache
+def parsed(name, *words):
+    return import_module(name).parse_args(list(words))
+
+
 def tiny_args(name, *flags, **changes):
-    return replace(import_module(name).parse_args(tiny_flags(name, *flags)), **changes)
+    return replace(parsed(name, *tiny_flags(name, *flags)), **changes)
 
 
 def copy_of(source, *edits, name="mine.py"):
@@ -54,7 +69,8 @@ def copy_of(source, *edits, name="mine.py"):
         assert text.count(old) == 1, old
         text = text.replace(old, new)
     Path(name).write_text(text, "utf-8")
-    module = sys.modules["a_copy"] = ModuleType("a_copy")
+    module = ModuleType(f"copy_{len(sys.modules)}")
+    sys.modules[module.__name__] = module
     module.__file__ = str(Path(name).resolve())
     exec(compile(text, module.__file__, "exec"), vars(module))
     return module
@@ -81,6 +97,20 @@ def python(*words, **options):
     options = {"env": os.environ | {"PYTHONPATH": str(ROOT)}} | options
     command = [sys.executable, *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def command(*words):
+    """Run `python WORDS` in this process, which saves importing torch again."""
+    name, *flags = map(str, words[1:] if words[0] == "-m" else words)
+    with mock.patch.object(sys, "argv", [name, *flags]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* found in sys.modules")
+        try:
+            if words[0] == "-m":
+                runpy.run_module(name, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(name, run_name="__main__")
+        except SystemExit as end:
+            assert not end.code, end.code
 
 
 def constant(network, values):

@@ -1,4 +1,7 @@
-"""What release 61d2056 wrote and offered keeps working. format_1/make.py made the files."""
+"""What the releases wrote and offered keeps working. Format 1 is 61d2056, and format 2 f9f288e.
+
+The make.py of each folder made its files.
+"""
 
 import dataclasses
 import inspect
@@ -9,96 +12,138 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, SCRIPTS, copy_of, saved, tiny_flags, train
+from conftest import ROOT, SCRIPTS, assert_same_training, copy_of, saved, tiny_flags, train
 
 import evaluate
 import maze_env
 
-FIXTURES = ROOT / "tests/format_1"
-RELEASE = json.loads((FIXTURES / "release.json").read_text())
-FINISHED = [*SCRIPTS, "paper"]
+FORMATS = {number: ROOT / f"tests/format_{number}" for number in (1, 2)}
+RELEASES = {n: json.loads((folder / "release.json").read_text()) for n, folder in FORMATS.items()}
+each_format = pytest.mark.parametrize("number", FORMATS)
+each_finished = pytest.mark.parametrize(
+    ("number", "folder"),
+    [(n, name) for n in FORMATS for name in RELEASES[n]["commands"] if name != "unfinished"],
+)
 
 
-def run_again(folder, *more):
-    name, *flags = RELEASE["commands"][folder]
-    shutil.copytree(FIXTURES / "stored" / folder, "run")
-    shutil.copy(FIXTURES / "map.txt", ".")
+def run_again(number, folder, *more):
+    name, *flags = RELEASES[number]["commands"][folder]
+    shutil.copytree(FORMATS[number] / "stored" / folder, "run")
+    shutil.copy(FORMATS[number] / "map.txt", ".")
     script = import_module(name)
-    script.train(script.parse_args([*flags, "--run-dir", "run", *more]))
-    return json.loads(Path("run/test.json").read_text())
+    return script.train(script.parse_args([*flags, "--run-dir", "run", *more]))
 
 
-def stored(folder):
-    return json.loads((FIXTURES / "stored" / folder / "test.json").read_text())
+def stored(number, folder):
+    return json.loads((FORMATS[number] / "stored" / folder / "test.json").read_text())
 
 
-@pytest.mark.parametrize("folder", FINISHED)
-def test_results_open_whole_and_checkpoints_replay_to_them(folder):
-    old, path = stored(folder), FIXTURES / "stored" / folder
+@each_finished
+def test_results_open_whole_and_checkpoints_replay_to_them(number, folder):
+    old, path = stored(number, folder), FORMATS[number] / "stored" / folder
     [read] = maze_env.read_results(path / "test.json")
     assert all(read[key] == old[key] for key in old.keys() - {"format", "args"})
     assert old["args"].items() <= read["args"].items()
 
     [again] = evaluate.collect(evaluate.Args((path,), replay=True, cuda=False))
-    assert json.loads(json.dumps(again["episodes"])) == old["episodes"]
-    assert all(again[key] == old[key] for key in ("asr", "per", "sgf", "step"))
+    if folder != "continuous":  # the last digits of real actions depend on the processor
+        assert json.loads(json.dumps(again["episodes"])) == old["episodes"]
+    for key in old.keys() & {"asr", "per", "sgf", "return", "step"}:
+        assert again[key] == pytest.approx(old[key], rel=1e-4)
 
 
-@pytest.mark.parametrize("folder", FINISHED)
-def test_finished_runs_extend(folder):
-    old, new = stored(folder), run_again(folder, "--total-timesteps", "800")
+@each_finished
+def test_finished_runs_extend(number, folder):
+    old, new = stored(number, folder), run_again(number, folder, "--total-timesteps", "800")
     assert new["step"] == 800 and new["history"][: len(old["history"])] == old["history"]
-    before, after = saved(FIXTURES / "stored" / folder), saved("run")
+    before, after = saved(FORMATS[number] / "stored" / folder), saved("run")
     assert after["parts"]["buffer"]["added"] > before["parts"]["buffer"]["added"]
 
 
-def test_an_unfinished_run_ends(capsys):
-    assert run_again("unfinished")["step"] == 600
+@each_format
+def test_an_unfinished_run_ends(number, capsys):
+    assert run_again(number, "unfinished")["step"] == 600
     assert "Resuming at step 6" in capsys.readouterr().out
 
 
-def test_decoder():
-    folder = train("gps", "--decoder-path", FIXTURES / "decoder.pt")
+@each_format
+def test_decoder(number):
+    folder = train("gps", "--decoder-path", FORMATS[number] / "decoder.pt")
     assert saved(folder)["args"]["sequence_length"] == 3
 
 
-def test_an_export_gives_the_tables_of_its_runs(capsys):
-    evaluate.main(evaluate.Args((FIXTURES / "export.runs.jsonl",)))
+@each_format
+def test_an_export_gives_the_tables_of_its_runs(number, capsys):
+    evaluate.main(evaluate.Args((FORMATS[number] / "export.runs.jsonl",)))
     from_export = capsys.readouterr().out
-    evaluate.main(evaluate.Args((FIXTURES / "stored",)))
-    assert from_export == capsys.readouterr().out and f"{stored('gps')['per']:.3f}" in from_export
+    evaluate.main(evaluate.Args((FORMATS[number] / "stored",)))
+    assert from_export == capsys.readouterr().out
+    assert f"{stored(number, 'gps')['per']:.3f}" in from_export
 
 
-@pytest.mark.parametrize("module", RELEASE["names"])
-def test_every_name_and_flag_is_there(module):
-    for name, parameters in RELEASE["names"][module].items():
-        value = reduce(getattr, name.split("."), import_module(module))
-        if dataclasses.is_dataclass(value):
-            assert set(parameters) <= {field.name for field in dataclasses.fields(value)}, name
-        if parameters:
-            now = inspect.signature(value).parameters
-            if not dataclasses.is_dataclass(value):
-                assert [key for key in now if key in parameters] == parameters, name
-            added = [now[key] for key in now if key not in parameters]
-            assert all(p.default is not p.empty or p.kind == p.VAR_POSITIONAL for p in added), name
+@each_format
+def test_every_name_and_flag_is_there(number):
+    for module, names in RELEASES[number]["names"].items():
+        for name, parameters in names.items():
+            value = reduce(getattr, name.split("."), import_module(module))
+            if dataclasses.is_dataclass(value):
+                assert set(parameters) <= {field.name for field in dataclasses.fields(value)}, name
+            if parameters:
+                function = value.__init__ if dataclasses.is_dataclass(value) else value
+                now = dict(inspect.signature(function).parameters)
+                if dataclasses.is_dataclass(value):
+                    del now["self"]
+                else:
+                    assert [key for key in now if key in parameters] == parameters, name
+                added = [now[key] for key in now if key not in parameters]
+                assert all(p.default is not p.empty or p.kind == p.VAR_POSITIONAL for p in added), (
+                    name
+                )
 
 
-@pytest.mark.parametrize("name", RELEASE["presets"])
-def test_fast_and_paper_keep_their_values(name):
-    for preset, old in RELEASE["presets"][name].items():
-        args = import_module(name).parse_args(["--preset", preset])
-        now = json.loads(json.dumps(dataclasses.asdict(args)))
-        if preset == "paper" and name != "gps":  # a tenth of the run, as in the paper
-            del old["exploration_steps"]
-        assert old.items() <= now.items()
+@each_format
+def test_the_presets_keep_their_values(number):
+    for name, presets in RELEASES[number]["presets"].items():
+        for preset, old in presets.items():
+            args = import_module(name).parse_args(["--preset", preset])
+            now = json.loads(json.dumps(dataclasses.asdict(args)))
+            if (number, preset) == (
+                1,
+                "paper",
+            ) and name != "gps":  # now a tenth of the run
+                now["exploration_steps"] = old["exploration_steps"]
+            assert old.items() <= now.items()
 
 
 @pytest.mark.parametrize("name", ["gps", "dqn", "gps_her"])
-def test_a_copy_of_a_released_script_runs_and_replays(name):
-    script = copy_of(FIXTURES / f"{name}.py.txt")
+def test_a_copy_of_a_first_script_runs_and_replays(name):
+    script = copy_of(FORMATS[1] / f"{name}.py.txt")
     args = script.parse_args(tiny_flags(name))
     args.run_dir = None
     script.train(args)
     result = json.loads(Path(args.run_dir, "test.json").read_text())
     [again] = evaluate.collect(evaluate.Args((Path(args.run_dir),), script=Path("mine.py")))
     assert json.loads(json.dumps(again["episodes"])) == result["episodes"]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        *SCRIPTS,
+        "gps --preset paper",
+        "gps --preset best --max-distance 3",
+        "gps --preset control --env-id CartPole-v1",
+        "gps --preset paper --no-use-gumbel --success-share 0.5",
+        "gps_her --no-use-gumbel",
+        "gps_continuous_action --one-move",
+        "dqn --explore-sequences",
+    ],
+)
+def test_a_seed_gives_the_weights_and_scores_of_the_second_release(words):
+    name, *flags = words.split()
+    script = copy_of(FORMATS[2] / f"{name}.py.txt")
+    old = script.train(script.parse_args(tiny_flags(name, *flags, "--run-dir", "old")))
+    assert_same_training("old", train(name, *flags))
+    assert json.loads(Path("run/test.json").read_text())["episodes"] == old["episodes"]
+    [again] = evaluate.collect(evaluate.Args((Path("old"),), script=Path("mine.py"), cuda=False))
+    assert again["return"] == old["return"]

@@ -1,0 +1,108 @@
+"""The DQN of Stable-Baselines3 or SBX, put through our protocol for `experiments.speed`.
+
+It has the settings of dqn.py, and like it is validated on its target network.
+"""
+
+import importlib
+import math
+import sys
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+
+if not __package__:  # this file is run by its path, one folder below maze_env
+    sys.path.append(str(Path(__file__).parents[1]))
+
+import maze_env
+from protoseq import dqn  # type: ignore[attr-defined]
+
+
+@dataclass
+class _Args(dqn.Args):
+    library: Literal["stable_baselines3", "sbx", "zoo"] = "stable_baselines3"
+    """`zoo` is Stable-Baselines3 with its Zoo's settings, on the task's own observations"""
+
+
+class _Greedy(nn.Module):
+    def __init__(self, model: Any, library: str) -> None:
+        super().__init__()
+        self.place = nn.Parameter(torch.zeros(0))  # it tells the harness the device
+        self.q_values = lambda obs: _target_values(model, library, obs)  # no copy of the model
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.q_values(obs).argmax(1, keepdim=True)
+
+
+def _target_values(model: Any, library: str, obs: Tensor) -> Tensor:
+    if library != "sbx":
+        return model.q_net_target(obs.to(model.device))
+    # JAX compiles anew for each size of batch, so we use few sizes.
+    padded = np.resize(obs.numpy(), (4 ** math.ceil(math.log(len(obs), 4)), obs.shape[1]))
+    values = model.policy.qf.apply(model.policy.qf_state.target_params, padded)
+    return torch.tensor(np.array(values))[: len(obs)]
+
+
+def _our_settings(args: Any) -> dict[str, Any]:
+    activation: Any = partial(nn.LeakyReLU, 0.1)
+    if args.library == "sbx":
+        activation = partial(importlib.import_module("jax.nn").leaky_relu, negative_slope=0.1)
+    same = ["learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma"]
+    return {name: getattr(args, name) for name in same} | {
+        "policy": "MlpPolicy",
+        "train_freq": args.train_frequency,
+        "target_update_interval": args.target_network_frequency,
+        "exploration_fraction": args.exploration_steps / args.total_timesteps,
+        "exploration_initial_eps": args.start_e,
+        "exploration_final_eps": args.end_e,
+        "policy_kwargs": {"net_arch": list(args.layers), "activation_fn": activation},
+    }
+
+
+def _zoo_settings(args: Any) -> dict[str, Any]:
+    import yaml
+
+    zoo = find_spec("rl_zoo3")  # not imported, since only this file of it is needed
+    assert zoo and zoo.origin
+    file = Path(zoo.origin).parent / "hyperparams" / "dqn.yml"
+    settings = yaml.safe_load(file.read_bytes())[args.env_id]
+    settings["policy_kwargs"] = eval(settings["policy_kwargs"])  # the Zoo writes it as Python
+    settings["exploration_fraction"] *= settings.pop("n_timesteps") / args.total_timesteps
+    return settings
+
+
+def _make_env(args: Any) -> gymnasium.Env:
+    return gymnasium.make(args.env_id) if args.library == "zoo" else maze_env.make(args)
+
+
+def _train(args: Any) -> maze_env.Result:
+    args = maze_env.resolve(args)
+    torch.set_num_threads(args.num_threads)
+    torch.set_flush_denormal(True)
+    env, device = _make_env(args), "auto" if args.cuda else "cpu"
+    settings = _zoo_settings(args) if args.library == "zoo" else _our_settings(args)
+    library = importlib.import_module("sbx" if args.library == "sbx" else "stable_baselines3")
+    model = library.DQN(env=env, seed=args.seed, device=device, **settings)
+    run = maze_env.Run(args, env, args.library, _Greedy(model, args.library), _make_env)
+    run.resume()
+    writer = SummaryWriter(run.dir)
+
+    def after_step(*_: Any) -> bool:
+        run.end_episode(model.num_timesteps, {}, writer)
+        return True
+
+    model.learn(run.total_timesteps, callback=after_step)
+    return run.finish(run.total_timesteps, writer)
+
+
+if __name__ == "__main__":
+    with maze_env.short_errors():
+        _train(tyro.cli(_Args))

@@ -1,0 +1,1 @@
+"""One run on any environment: its flags, scoring, protocol, files, resuming and video."""

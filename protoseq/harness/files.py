@@ -1,0 +1,121 @@
+"""Run folders and their files: written whole or not at all, and checked when read."""
+
+import itertools
+import json
+import os
+import pickle
+import re
+import sys
+import time
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from mazes import UserError, read_text
+
+from .errors import ctrl_c_afterwards
+from .upgrade import FORMAT, upgrade
+
+
+def lock(folder: Path) -> IO[str]:
+    """Keep other processes out of a run's folder, until the returned file is closed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    file = (folder / ".lock").open("a")
+    if sys.platform != "win32":
+        import fcntl
+
+        with suppress(OSError):  # some network file systems have no locks
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                raise UserError(f"another process is training in {folder}") from None
+    return file
+
+
+def new_run_dir(*parts: object) -> Path:
+    """Make runs/{part}__{part}__{time}, which no other run can have."""
+    stem = "__".join(re.sub(r"[^\w.+-]", "_", str(part)) for part in parts)
+    for second in itertools.count(int(time.time())):
+        folder = Path("runs", f"{stem}__{second}")
+        folder.parent.mkdir(exist_ok=True)
+        try:
+            folder.mkdir()
+            break
+        except FileExistsError:
+            continue
+    return folder
+
+
+@contextmanager
+def replacing(path: str | Path) -> Iterator[IO[bytes]]:
+    """Open a temporary file that takes the place of `path` once it is complete."""
+    temporary = Path(f"{path}.tmp")
+    try:
+        temporary.parent.mkdir(parents=True, exist_ok=True)
+        with temporary.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save wraps a full disk in a RuntimeError
+        cause = error if isinstance(error, OSError) else error.__context__ or error
+        raise UserError(f"cannot write {path}: {cause}") from error
+    finally:
+        if temporary.is_file():
+            temporary.unlink()
+
+
+def save(path: str | Path, kind: str, content: dict[str, Any]) -> None:
+    with ctrl_c_afterwards(), replacing(path) as file:
+        torch.save({"format": FORMAT, "kind": kind, **content}, file)
+
+
+def load(path: str | Path, kind: str) -> dict[str, Any]:
+    """Read what `save` wrote as this `kind` of file. It never runs code from the file."""
+    if not Path(path).is_file():
+        raise UserError(f"there is no {kind} file at {path}")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not look at the checksums
+                raise zipfile.BadZipFile
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except (
+        zipfile.BadZipFile,
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        ValueError,
+    ) as error:
+        raise UserError(f"{path} is damaged, or is not a {kind} file") from error
+    if not isinstance(content, dict) or content.get("kind") != kind:
+        raise UserError(f"{path} is not a {kind} file")
+    return upgrade(path, content)
+
+
+_RESULT_KEYS = {"algorithm": str, "preset": str, "env_id": str, "seed": int, "step": int}
+_RESULT_KEYS |= {"args": dict, "history": list}
+
+
+def load_results(path: Path) -> list[dict[str, Any]]:
+    """The one result of a test.json, or the many of an export."""
+    damaged = UserError(f"{path} is damaged, or is not the result of a run")
+    if path.name == "test.json" and path.with_name("resume.pt").exists():
+        damaged = UserError(f"{path} is damaged; the run's own command writes it again")
+    try:
+        text = read_text(path)
+        documents = text.splitlines() if path.suffix == ".jsonl" else [text]
+        results = [json.loads(document) for document in documents if document.strip()]
+    except ValueError as error:
+        raise damaged from error
+    if not results or not all(isinstance(each, dict) and "format" in each for each in results):
+        raise damaged
+    results = [upgrade(path, result) for result in results]
+    for result in results:
+        whole = all(isinstance(result.get(key), kind) for key, kind in _RESULT_KEYS.items())
+        if not whole or result.keys().isdisjoint(["asr", "return"]):
+            raise damaged
+    return results

@@ -1,0 +1,98 @@
+"""Turn any observation into one array: an image [channels, height, width], or a vector."""
+
+from collections.abc import Callable, Iterator
+from functools import reduce
+from operator import getitem
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.spaces import Box, Space
+
+from mazes import UserError
+
+_NUMERIC = Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+_NO_BOUND = 1e6  # people write the largest float, or a very large number, for "unbounded"
+_Path = tuple[Any, ...]  # the keys that lead to a part of the observation
+_Convert = Callable[[Any], np.ndarray]
+
+
+def _parts(space: Space, path: _Path = ()) -> Iterator[tuple[_Path, Space]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _parts(part, (*path, key))
+    else:
+        yield path, space
+
+
+def _is_text(space: Space) -> bool:
+    return isinstance(space, spaces.Text) or type(space).__name__ == "MissionSpace"
+
+
+def left_out(space: Space) -> list[str]:
+    return ["/".join(map(str, path)) for path, part in _parts(space) if _is_text(part)]
+
+
+def _image(space: Space) -> _Convert | None:
+    """How to put the channels first; or None, if this is no image of at least 4x4."""
+    shape = space.shape or ()
+    if not isinstance(space, Box) or len(shape) < 2 + (space.dtype != np.uint8):
+        return None
+    channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
+    sides = shape[-3:-1] if channels_last else shape[-2:]
+    if min(sides) < 4:
+        return None
+    dtype = np.uint8 if space.dtype in (np.uint8, np.bool_) else np.float32
+
+    def convert(image: Any) -> np.ndarray:
+        image = np.moveaxis(image, -1, -3) if channels_last else image
+        return np.array(image, dtype, order="C").reshape(-1, *sides)
+
+    return convert
+
+
+def _vector(space: Space) -> _Convert:
+    """Discrete values become one-hot. Bounded numbers are centred, and brought near ±1."""
+    if not isinstance(space, Box):
+        return lambda value: np.array(spaces.flatten(space, value), np.uint8)
+    low, high = space.low.astype(float).ravel(), space.high.astype(float).ravel()
+    bounded = (low > -_NO_BOUND) & (high < _NO_BOUND) & (low < high)
+    low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+    middle, half = (low + high) / 2, (high - low) / 2
+    half = np.where((half > 1) & (half <= 10), 1, half)  # such bounds are mostly safety margins
+    return lambda value: ((np.ravel(value) - middle) / half).astype(np.float32)
+
+
+def as_array(env: gymnasium.Env) -> gymnasium.Env:
+    """Beside an image, every other number becomes a channel of its own, the same in each cell."""
+    parts = [(path, part) for path, part in _parts(env.observation_space) if not _is_text(part)]
+    if not parts or not all(isinstance(part, _NUMERIC) for _, part in parts):
+        kinds = "Box, Discrete, MultiDiscrete, MultiBinary, or a Tuple or Dict of those"
+        raise UserError(f"the observations must be {kinds}, not {env.observation_space}")
+    samples = {path: part.sample() for path, part in parts}
+    pictures = {path: convert for path, part in parts if (convert := _image(part))}
+    sides = {convert(samples[path]).shape[1:] for path, convert in pictures.items()}
+    if len(sides) > 1:
+        raise UserError(f"the observation has images of several sizes, {sorted(sides)}; keep one")
+    converters = {path: pictures.get(path) or _vector(part) for path, part in parts}
+
+    def channels(array: np.ndarray) -> np.ndarray:
+        if array.ndim == 1:
+            return np.broadcast_to(array[:, None, None], (len(array), *min(sides)))
+        is_photo = array.dtype == np.uint8 and min(array.shape[1:]) > 16
+        return array / np.float32(255) if is_photo else array  # or it would drown the numbers
+
+    def join(values: list[Any]) -> np.ndarray:
+        arrays = [convert(value) for convert, value in zip(converters.values(), values)]
+        if len(arrays) == 1:
+            return arrays[0]
+        return np.concatenate(list(map(channels, arrays)) if pictures else arrays)
+
+    example = join(list(samples.values()))
+    low, high = (0, 255) if example.dtype == np.uint8 else (-np.inf, np.inf)
+    return gymnasium.wrappers.TransformObservation(
+        env,
+        lambda obs: join([reduce(getitem, path, obs) for path in converters]),
+        Box(low, high, example.shape, example.dtype.type),
+    )

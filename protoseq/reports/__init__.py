@@ -1,0 +1,1 @@
+"""Many runs: finding and grouping their results, and the statistics, tables and figures."""

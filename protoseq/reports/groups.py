@@ -1,0 +1,186 @@
+"""Group the runs that differ in nothing but their seed, and name what tells the groups apart."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mazes import MAZES, UserError, note
+from protoseq.harness.flags import BOOKKEEPING
+
+from .results import Result
+
+_HASHES = {"maze_hash", "task_hash", "trained_on"}
+_BY_MAZE = {"total_timesteps", "min_distance", "max_distance", "step_limit", *_HASHES}
+_BY_MAZE |= {"decoder_hash", "decoder_width", "wrappers", "env_kwargs"}
+# These change the problem or the budget, so they are named between any two methods that differ.
+_CONDITIONS = {"total_timesteps", "step_limit", "train_size", "val_size", "min_distance"}
+_CONDITIONS |= {"max_distance", "reward", "slip", "env_kwargs", "wrappers"}
+_Settings = dict[str, str]
+
+
+class Group(NamedTuple):
+    """The runs of one method with one set of settings on one maze or environment, by seed."""
+
+    maze: str
+    algorithm: str
+    preset: str
+    method: str  # the algorithm, and the settings that tell it from the others
+    runs: dict[int, Result]
+
+    @property
+    def first(self) -> Result:
+        return next(iter(self.runs.values()))
+
+
+class _Key(NamedTuple):
+    maze: str
+    algorithm: str
+    preset: str
+    settings: tuple[tuple[str, str], ...]
+
+
+def _defaults(results: list[Result]) -> dict[Any, dict[str, Any]]:
+    """By script, the value that each flag stands at in a run from before it was added."""
+    found: dict[Any, dict[str, Any]] = defaultdict(dict)
+    for result in results:
+        if result.get("defaults") is not None:
+            known = result["args"] | result["defaults"]
+            found[result.get("script")] |= known
+            found[None] |= {name: known[name] for name in _CONDITIONS & known.keys()}
+    return found
+
+
+def _settings(result: Result, defaults: dict, merge_versions: bool) -> _Settings:
+    values = defaults[None] | defaults[result.get("script")] | result["args"]
+    values |= {key: result[key] for key in ("script", "replay", *_HASHES) if key in result}
+    values |= {"total_timesteps": result["step"]}
+    values["wrappers"] = "+".join(result.get("wrappers", [])) or "none"
+    if not merge_versions and "script_hash" in result:
+        values["version"] = "+".join(part[:6] for part in result["script_hash"].split("+"))
+    if isinstance(values.get("env_kwargs"), dict):
+        values["env_kwargs"] = dict(sorted(values["env_kwargs"].items()))
+    return {key: str(value) for key, value in values.items() if key not in {"seed", *BOOKKEEPING}}
+
+
+def _maze_names(results: list[Result]) -> list[str]:
+    """A map's file name; with its hash, if two different maps have that name."""
+    names = [
+        (Path(r["env_id"]).name if "per" in r else r["env_id"].split(":")[-1], r.get("walls_hash"))
+        for r in results
+    ]
+    distinct = [name for name, _ in set(names)]
+    return [
+        f"{name} ({walls[:6]})" if walls and distinct.count(name) > 1 else name
+        for name, walls in names
+    ]
+
+
+def _varying(keys: Iterable[_Key]) -> set[str]:
+    settings = [dict(key.settings) for key in keys]
+    return {name for name in set().union(*settings) if len({s.get(name) for s in settings}) > 1}
+
+
+def _methods(keys: list[_Key]) -> dict[_Key, str]:
+    """Each is named by the settings in which it differs from its namesakes, on any maze, and by
+    the conditions in which the methods on its own maze differ.
+    """
+    circles: dict[tuple, list[_Key]] = defaultdict(list)
+    for key in keys:
+        kind = key.algorithm, key.preset
+        for circle in (key.maze,), kind, (key.maze, *kind):
+            circles[circle].append(key)
+    varying = {circle: _varying(members) for circle, members in circles.items()}
+    shown = {}
+    for key in keys:
+        own, kind = dict(key.settings), (key.algorithm, key.preset)
+        names = varying[kind] - _BY_MAZE | varying[key.maze, *kind] - _HASHES
+        names |= varying[key.maze,] & _CONDITIONS
+        shown[key] = {name: own[name] for name in names if name in own}
+
+    versions: dict[tuple, set[str]] = defaultdict(set)  # two scripts are no two versions of one
+    for key in keys:
+        if "version" in (own := dict(key.settings)):
+            versions[key.algorithm, key.preset, own.get("script")].add(own["version"])
+    for key, details in shown.items():
+        if len(versions[key.algorithm, key.preset, dict(key.settings).get("script")]) < 2:
+            details.pop("version", None)
+    for (algorithm, _, script), found in versions.items():
+        if len(found) > 1:
+            advice = "each has rows of its own, unless you give --merge-versions"
+            note(f"{algorithm} was run with {len(found)} versions of {script}; {advice}")
+
+    alike: dict[tuple, list[_Key]] = defaultdict(list)  # a hash is shown where nothing else differs
+    for key, details in shown.items():
+        alike[*key[:3], *sorted(details.items())].append(key)
+    for members in alike.values():
+        hashes = _varying(members)
+        for key in members:
+            shown[key] |= {name: value[:6] for name, value in key.settings if name in hashes}
+    return {key: _name(key, details) for key, details in shown.items()}
+
+
+def _name(key: _Key, details: _Settings) -> str:
+    hidden = {"replay", "script"} if "exp_name" in details else {"replay"}
+    words = [f"{name}={details[name]}" for name in sorted(details.keys() - hidden)]
+    words += [value for name, value in key.settings if name == "replay"]
+    return f"{key.algorithm} ({', '.join(words)})" if words else key.algorithm
+
+
+def group_results(results: list[Result], merge_versions: bool = False) -> list[Group]:
+    runs: dict[_Key, dict[int, Result]] = defaultdict(dict)
+    defaults = _defaults(results)
+    for maze, result in zip(_maze_names(results), results, strict=True):
+        settings = tuple(sorted(_settings(result, defaults, merge_versions).items()))
+        seeds = runs[_Key(maze, result["algorithm"], result["preset"], settings)]
+        if (first := seeds.setdefault(result["seed"], result)) is not result:
+            note(f"{result['source']} repeats the settings and seed of {first['source']}; left out")
+
+    methods = _methods(list(runs))
+    groups = [Group(*key[:3], methods[key], dict(sorted(runs[key].items()))) for key in runs]
+    order = {name: place for place, name in enumerate(MAZES)}
+    return sorted(groups, key=lambda g: (order.get(g.maze, len(order)), g.maze, g.preset, g.method))
+
+
+def matching(groups: list[Group], name: str) -> list[Group]:
+    """On each maze, the groups with this name; or else this label, algorithm or experiment name."""
+    found: dict[str, list[Group]] = {}
+    for field in (
+        lambda group: group.method,
+        lambda group: group.first.get("label", ""),
+        lambda group: "" if "replay" in group.first else group.algorithm,
+        lambda group: group.algorithm,
+        lambda group: str(group.first["args"].get("exp_name")),
+    ):
+        done = set(found)
+        for group in groups:
+            if group.maze not in done and field(group).lower() == name.strip().lower():
+                found.setdefault(group.maze, []).append(group)
+    return [group for each in found.values() for group in each]
+
+
+def unknown_method(flag: str, name: str, groups: list[Group]) -> UserError:
+    names = sorted({name for group in groups for name in (group.algorithm, group.method)})
+    return UserError(f"{flag} {name} is none of {'; '.join(names[:20])}")
+
+
+def choose_methods(groups: list[Group], methods: Sequence[str]) -> list[Group]:
+    """Keep the methods that are listed, in their order. 'old=New' renames one."""
+    if not methods:
+        return groups
+    chosen: list[Group] = []
+    for entry in methods:
+        old, _, new = (entry, "", "") if matching(groups, entry) else entry.rpartition("=")
+        if not (found := matching(groups, old or entry)):
+            raise unknown_method("--methods", old or entry, groups)
+        if new and len({group.maze for group in found}) < len(found):
+            names = "; ".join(dict.fromkeys(group.method for group in found))
+            raise UserError(f"--methods {old} is several methods, so name one of them: {names}")
+        chosen += [group._replace(method=new.strip() or group.method) for group in found]
+    if len({(g.maze, g.preset, g.method) for g in chosen}) < len(chosen):
+        raise UserError("--methods gives two methods the same name, or lists one twice")
+    kept = {id(group.runs) for group in chosen}
+    if left := dict.fromkeys(group.method for group in groups if id(group.runs) not in kept):
+        note(f"--methods leaves out {'; '.join(left)}")
+    mazes = list(dict.fromkeys(group.maze for group in groups))
+    return sorted(chosen, key=lambda group: mazes.index(group.maze))

@@ -1,0 +1,108 @@
+"""Find the results of runs, read them, and export them in short."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from mazes import UserError, digest, note
+from protoseq.harness.files import load_results, replacing
+
+Result = dict[str, Any]  # the content of a test.json, or of a line of an export
+_EXPORT_SUFFIX = ".runs.jsonl"
+
+
+def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder with its files, through symbolic links, and once even where they form a loop."""
+    seen = set()
+    for folder, below, names in os.walk(top, followlinks=True):
+        below.sort()
+        if os.path.realpath(folder) in seen:
+            below.clear()
+            continue
+        seen.add(os.path.realpath(folder))
+        for name in names:
+            if not Path(folder, name).exists():
+                note(f"{Path(folder, name)} is a link that leads nowhere")
+        yield Path(folder), sorted(name for name in names if Path(folder, name).exists())
+
+
+def find_results(paths: Iterable[Path]) -> Iterator[Path]:
+    """Each file given, and each test.json and export under the folders given, once."""
+    found = []
+    for path in paths:
+        if not path.exists():
+            raise UserError(f"there is no file or folder {path}")
+        found += [] if path.is_dir() else [path]
+        for folder, names in _walk(path):
+            if "test.json" not in names and {"best.pt", "resume.pt"}.intersection(names):
+                note(f"{folder} is unfinished, and left out")
+            found += [folder / n for n in names if n == "test.json" or n.endswith(_EXPORT_SUFFIX)]
+    yield from {path.resolve(): path for path in found}.values()
+
+
+def read_results(path: Path) -> list[Result]:
+    """The one result of a test.json, or the many of an export."""
+    results = load_results(Path(path))
+    try:
+        return [add_outcomes(result) | {"source": str(path)} for result in results]
+    except (LookupError, TypeError) as error:
+        raise UserError(f"{path} is damaged, or is not the result of a run") from error
+
+
+def add_outcomes(result: Result) -> Result:
+    """Add what the tables need of the episodes, in the order of their tasks or seeds.
+
+    `task_hash` names those, `successes` has a digit for each, and `returns` a number. On a maze,
+    `example` is the first episode.
+    """
+    if "episodes" not in result and "task_hash" in result:
+        return result
+    episodes = result["episodes"]
+    if "start" in episodes[0]:
+        result["example"] = episodes[0]
+        episodes = sorted(episodes, key=lambda e: (e["start"], e["goal"]))
+        tasks = [(*e["start"], *e["goal"]) for e in episodes]
+    else:
+        episodes = sorted(episodes, key=lambda e: e["seed"])
+        tasks, result["returns"] = [e["seed"] for e in episodes], [e["return"] for e in episodes]
+    result["task_hash"] = digest(json.dumps(tasks).encode())
+    if "success" in episodes[0]:
+        result["successes"] = "".join(["1" if e["success"] else "0" for e in episodes])
+    return result
+
+
+def without_episodes(result: Result) -> Result:
+    """The moves take a hundred times the memory of all the rest."""
+    return {key: value for key, value in result.items() if key != "episodes"}
+
+
+def export_results(results: list[Result], path: Path) -> Path:
+    """One short line a run: all that tables and curves need, without the moves of the episodes."""
+
+    def rounded(value: Any) -> Any:
+        return float(f"{value:.6g}") if isinstance(value, float) else value
+
+    path = Path(str(path).removesuffix(_EXPORT_SUFFIX) + _EXPORT_SUFFIX)
+    with replacing(path) as file:
+        for result in results:
+            short = {key: result[key] for key in result if key not in ("episodes", "source")}
+            short["args"] = {**result["args"], "run_dir": None}
+            short["history"] = [
+                {key: rounded(value) for key, value in entry.items()} for entry in result["history"]
+            ]
+            file.write(json.dumps(short, separators=(",", ":")).encode() + b"\n")
+    return path
+
+
+def caveat(results: list[Result]) -> str:
+    """What the title of a table or a plot must add about these results, if anything."""
+    hindsight = any(result["algorithm"].endswith("-HER") for result in results)
+    return " (HER is not the paper's protocol)" if hindsight else ""
+
+
+def curve(run: Result, score: str, split: str = "val") -> dict[int, float]:
+    """A score by training step, where it was logged and defined."""
+    entries = [entry for entry in run["history"] if entry["split"] == split]
+    return {entry["step"]: entry[score] for entry in entries if entry.get(score) is not None}

@@ -1,0 +1,164 @@
+"""The tables of scores: a row for each group, or a column for each method."""
+
+from collections.abc import Iterator
+from functools import partial
+from statistics import fmean
+from typing import NamedTuple
+
+from mazes import note
+
+from .comparison import Comparison, arrange, names_of
+from .groups import Group
+from .results import Result, curve
+from .statistics import INTERVALS, Interval, interquartile_mean, mean_and_interval
+from .tables import Bold, Table
+
+
+class Score(NamedTuple):
+    title: str
+    digits: int
+    best: int  # 1 if more is better, -1 if less is
+    share: bool = False
+
+
+SCORES = {
+    "asr": Score("ASR", 3, 1, share=True),
+    "per": Score("PER", 3, 1, share=True),
+    "sgf": Score("SGF", 2, -1),
+    "return": Score("Return", 2, 1),
+    "moves_per_decision": Score("Moves per decision", 2, 1),
+}
+
+
+def _scores_of(group: Group) -> list[str]:
+    """The main one comes first."""
+    if "per" in group.first:
+        return ["asr", "per", "sgf"]
+    return ["return", "moves_per_decision", *["asr"] * any("asr" in r for r in group.runs.values())]
+
+
+def _kinds(groups: list[Group]) -> Iterator[tuple[list[Group], list[str], list[str]]]:
+    """The groups on mazes, then the others: each with their scores and their first columns."""
+    for place, on_maze in ("Maze", True), ("Environment", False):
+        if some := [group for group in groups if ("per" in group.first) == on_maze]:
+            yield some, max(map(_scores_of, some), key=len), [place, "Method", "Preset", "Seeds"]
+
+
+def known(runs: list[Result], name: str) -> list[float]:
+    return [run[name] for run in runs if run.get(name) is not None]
+
+
+def mean(runs: list[Result], name: str, digits: int = 0) -> str:
+    values = known(runs, name)
+    return f"{fmean(values):.{digits or SCORES[name].digits}f}" if values else "–"
+
+
+def cell(runs: list[Result], name: str, interval: Interval = "t") -> str:
+    values = [run.get(name) for run in runs]
+    return mean_and_interval(values, SCORES[name].digits, interval, SCORES[name].share)
+
+
+def _label(group: Group) -> list[str]:
+    return [group.maze, group.method, group.preset, " ".join(map(str, group.runs))]
+
+
+def _method(interval: Interval) -> str:
+    return f"mean over the seeds, with its {INTERVALS[interval]}"
+
+
+def step_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Table]:
+    """The paper's Table 2."""
+    for some, (name, *_), header in _kinds(groups):
+        curves = [
+            [curve(run, name, "test") | {run["step"]: run[name]} for run in group.runs.values()]
+            for group in some
+        ]
+        steps = sorted({step for seeds in curves for each in seeds for step in each})
+        if len(steps) > 20:  # runs of many lengths; their final scores have a table of their own
+            note(f"the table by training step shows 20 of its {len(steps)} steps")
+            steps = [steps[k * (len(steps) - 1) // 19] for k in range(20)]
+        rows = []
+        for group, seeds in zip(some, curves, strict=True):
+            at_steps = [[{name: each.get(step)} for each in seeds] for step in steps]
+            rows.append(_label(group) + [cell(runs, name, interval) for runs in at_steps])
+        title = f"{SCORES[name].title} by training step: {_method(interval)}"
+        yield Table(title, [*header, *map(str, steps)], rows)
+
+
+def _first_step(runs: list[Result], interval: Interval) -> str:
+    curves = [curve(run, "asr") for run in runs]
+    if not all(curves):
+        return "–"
+    firsts = [next((step for step in each if each[step] > 0.9), None) for each in curves]
+    if None in firsts:  # a mean of the seeds that got there would flatter
+        return ", ".join(str(first or f">{runs[0]['step']}") for first in firsts)
+    return mean_and_interval(firsts, 0, interval)
+
+
+def final_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Table]:
+    """The paper's Table 3, with the final ASR."""
+    for some, names, header in _kinds(groups):
+        header += ["Steps", *(SCORES[name].title for name in names)]
+        header += ["First step with validation ASR > 0.9"] * ("per" in names)
+        rows = []
+        for group in some:
+            runs = list(group.runs.values())
+            rows.append([*_label(group), str(runs[0]["step"])])
+            rows[-1] += [cell(runs, name, interval) for name in names]
+            rows[-1] += [_first_step(runs, interval)] if "per" in names else []
+        title = "Final scores" if "per" in names else "Final returns"
+        yield Table(f"{title}: {_method(interval)}", header, rows)
+
+
+def _ranked(found: Comparison, name: str, interval: Interval, maze: str, method: str) -> str:
+    """A cell, in bold if no method on this maze has a better mean."""
+    score, means = SCORES[name], {}
+    for each in found.methods + found.controls:
+        if values := known(found.runs(maze, each), name):
+            means[each] = score.best * round(fmean(values), score.digits)
+    text = cell(found.runs(maze, method), name, interval)
+    return Bold(text) if method in means and means[method] == max(means.values()) else text
+
+
+def column_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Table]:
+    """A table for each score, with a column for each method and the best of each row in bold."""
+    for some, names, _ in _kinds(groups):
+        found, methods = arrange(some, names_of(some)), list(dict.fromkeys(names_of(some)))
+        presets = ", ".join(dict.fromkeys(group.preset for group in some))
+        for name in names:
+            title = f"{SCORES[name].title} under preset {presets}: {_method(interval)}"
+            cells = partial(_ranked, found, name, interval)
+            yield found.table(f"{title}; the best in bold", methods, cells)
+
+
+def overall_tables(groups: list[Group]) -> Iterator[Table]:
+    """The interquartile mean across mazes or environments, of the methods that ran on all."""
+    for some, names, (place, *_) in _kinds(groups):
+        found, methods = arrange(some, names_of(some)), list(dict.fromkeys(names_of(some)))
+        if len(found.mazes) < 2:
+            continue
+        whole = [each for each in methods if all(found.runs(maze, each) for maze in found.mazes)]
+        if left := [each for each in methods if each not in whole]:
+            listed = "; ".join(left[:5]) + "; ..." * (len(left) > 5)
+            note(f"the interquartile mean leaves out what did not run everywhere: {listed}")
+        title = f"Interquartile mean across {len(found.mazes)} {place.lower()}s"
+        title += ", with its 95% stratified bootstrap interval"
+        if "return" in names:
+            title += "; returns run from 0, the worst run here, to 1, the best"
+        rows = [[each, *(_overall(found, each, name) for name in names)] for each in whole]
+        yield Table(title, ["Method", *(SCORES[name].title for name in names)], rows)
+
+
+def _overall(found: Comparison, method: str, name: str) -> str:
+    strata = []
+    for maze in found.mazes:
+        values = known(found.runs(maze, method), name)
+        if name == "return":  # those of different environments cannot be pooled as they are
+            runs = [
+                run for each in found.methods + found.controls for run in found.runs(maze, each)
+            ]
+            low, high = min(known(runs, name)), max(known(runs, name))
+            values = [(x - low) / (high - low) if high > low else 1.0 for x in values]
+        strata.append(values)
+    text = "{0:.{3}f} [{1:.{3}f}, {2:.{3}f}]"
+    return text.format(*interquartile_mean(strata), SCORES[name].digits) if all(strata) else "–"

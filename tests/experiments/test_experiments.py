@@ -1,0 +1,225 @@
+import json
+import shlex
+from collections import Counter
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from conftest import ROOT, train
+from matplotlib.figure import Figure
+
+import maze_env
+from experiments import paper, plot, tables
+from experiments._plot_findings import _failed_share
+from experiments._pool import outside_pool, random_floor
+from maze_env import UserError
+from protoseq.reports.figures import band
+
+
+def planned(capsys, name, **changes):
+    """The arguments of each run of an experiment, as its script reads them."""
+    paper.main(paper.Args(name=name, dry_run=True, **changes))
+    commands = map(shlex.split, capsys.readouterr().out.splitlines()[1:])
+    return [import_module(Path(path).stem).parse_args(flags) for _, path, *flags in commands]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "values"),
+    [
+        ("replay", "store_prefixes store_suffixes", [(0, 0), (0, 1), (1, 0), (1, 1)]),
+        ("actor-size", "actor_layers", [((512, 32),), ((512, 128, 32),)]),
+        ("reward", "reward", [("map-size",), ("max-level",)]),
+        ("train-size", "train_size", [(100,), (100,), (2000,), (2000,)]),
+    ],
+)
+def test_each_experiment_varies_its_flags_on_two_mazes_and_three_seeds(capsys, name, flags, values):
+    runs = planned(capsys, name, preset="paper")
+    assert {(run.preset, run.observation) for run in runs} == {("paper", "grid")}
+    found = [tuple(getattr(run, flag) for flag in flags.split()) for run in runs]
+    assert sorted(found) == sorted(values * 6)
+
+
+def test_table_12_has_five_methods_on_eight_mazes_beside_the_published_figures(capsys):
+    runs = planned(capsys, "table-12", seeds=(1,))
+    assert len(runs) == 40 and {run.train_size for run in runs} == {2000}
+    labelled = [result("DAR", 1, 5, [0]) | {"label": "DAR, 2000 tasks"}]
+    assert titled(labelled, "Test ASR").rows[0][:2] == ["16x16", "0.500 (0.89)"]
+
+
+def test_main_has_gps_plus_except_under_the_papers_preset(capsys):
+    fast, slow = (planned(capsys, "main", seeds=(1,), preset=p) for p in ("fast", "paper"))
+    assert Counter(run.preset for run in fast) == {"fast": 6 * 9, "best": 9}
+    assert Counter(run.preset for run in slow) == {"paper": 6 * 9}
+    assert sum(getattr(run, "explore_sequences", False) for run in fast) == 9
+
+
+def test_hindsight_has_no_paper_preset(capsys):
+    with pytest.raises(UserError, match="no preset"):
+        planned(capsys, "hindsight", preset="paper")
+
+
+def test_an_experiment_trains_replays_and_exports(capsys, monkeypatch):
+    two = paper._Experiment({"Mine": "gps --use-gumbel", "DQN": "dqn"}, ("8x8",), controls=True)
+    monkeypatch.setitem(paper._EXPERIMENTS, "main", two)
+    grid = ("total-timesteps=100", "test-size=20", "val-size=2")
+    args = paper.Args(name="main", seeds=(1,), grid=grid, export=Path("short"))
+    paper.main(args)
+    printed = capsys.readouterr().out
+    results = maze_env.read_results(Path("short.runs.jsonl"))
+    assert [run["label"] for run in results] == ["Mine", "Mine, greedy", "DQN", "DQN, ε 0.1"]
+    [own] = Path("runs/paper").glob("*dqn*/test.json")
+    assert results[2]["asr"] == json.loads(own.read_text())["asr"]
+
+    tables.main(tables.Args((Path("short.runs.jsonl"),)))
+    assert capsys.readouterr().out == printed.split("\n", 1)[1]
+    paper.main(replace(args, export=None))
+    assert "2 finished, 0 to run" in capsys.readouterr().out
+
+
+def result(algorithm, seed, solved, curve):
+    run = {"algorithm": algorithm, "preset": "fast", "env_id": "16x16", "seed": seed, "step": 10}
+    run |= {"args": {}, "asr": solved / 10, "per": 1.0, "sgf": 2.0, "task_hash": "same"}
+    history = [{"step": step, "split": "val", "asr": asr} for step, asr in enumerate(curve)]
+    return run | {"successes": "1" * solved + "0" * (10 - solved), "history": history}
+
+
+def test_tables_by_hand():
+    # Seed 1 differs on 8 tasks (exact p = 2 / 2^8), and seed 2 on 2 (p = 1 / 2).
+    runs = [result("GPS", 1, 9, [0, 1]), result("GPS", 2, 7, [0, 1])]
+    runs += [result("DQN", 1, 1, [0, 0.2]), result("DQN", 2, 9, [0, 0.2])]
+    rows = {table.title.split(" (")[0]: table.rows[0] for table in tables.tables(runs)}
+    assert rows["Test ASR"][:3] == ["16x16", "0.800 (1.00)", "0.500 (0.69)"]
+    assert rows["Test ASR, with 95% intervals"][1] == "0.800 [0.000, 1.000] (1.00)"  # ± 1.271
+    assert rows["Mean validation ASR over the run"][1:] == ["0.500 ± 0.000", "0.100 ± 0.000"]
+    assert rows["Seeds that GPS wins : loses"] == ["16x16", "1 : 0"]
+
+
+def titled(runs, title):
+    return next(table for table in tables.tables(runs) if table.title.startswith(title))
+
+
+def test_the_parts_of_the_lead_by_hand():
+    def ladder(seed, *solved):
+        runs = [
+            result(a, seed, n, [0]) for a, n in zip(["DQN", "DQN-seq", "DQN-seq", "GPS"], solved)
+        ]
+        runs[2] |= {"replay": "ε 0.1", "label": "DQN-seq, ε 0.1"}
+        return [{"label": run["algorithm"]} | run for run in runs]
+
+    [row] = titled(ladder(1, 2, 5, 7, 6) + ladder(2, 4, 7, 9, 8), "From DQN").rows
+    assert row == ["16x16", "0.300", "+0.300 ± 0.000", "+0.200 ± 0.000", "-0.100 ± 0.000", "0.700"]
+
+
+def test_the_slip_table_by_hand():
+    runs = [
+        result("GPS", seed, solved, [0])
+        | {"args": {"slip": slip}, "label": f"GPS, slip {slip}", "moves_per_decision": 3 - seed}
+        for seed, slip, solved in [(1, 0, 10), (2, 0, 9), (1, 0.2, 5)]
+    ]
+    table = titled(runs, "By slip")
+    assert table.header[2:] == ["Slip 0", "Slip 0.2"]
+    assert table.rows == [["16x16", "GPS", "0.950 / 2.00 / 1.5", "0.500 / 2.00 / 2.0"]]
+
+
+def test_failures_are_laid_at_their_goals():
+    tasks = [((0, 1), (3, 3)), ((0, 0), (2, 5)), ((0, 2), (3, 3))]
+    runs = [{"successes": "101"}, {"successes": "100"}]  # in the order of the starts
+    share = _failed_share(maze_env.Maze("8x8", tasks=tasks), runs)
+    assert (share[2, 5], share[3, 3], (share >= 0).sum()) == (0, 0.75, 2)
+
+
+def test_each_part_of_best_is_taken_away_alone(capsys):
+    whole, *others = planned(capsys, "best-parts", seeds=(1,))
+    fast = vars(import_module("gps").PRESETS["fast"])
+    for run in others:
+        changed = {name for name, value in vars(run).items() if value != getattr(whole, name)}
+        assert len(changed) > 1 and all(vars(run)[n] == fast[n] for n in changed - {"run_dir"})
+
+
+@pytest.mark.parametrize("algorithm", ["DQN", "DQN-HER"])
+def test_hindsight_figures_carry_their_caveat(algorithm):
+    titles = [table.title for table in tables.tables([result(algorithm, 1, 9, [0, 1])])]
+    assert {"not the paper's protocol" in title for title in titles} == {algorithm == "DQN-HER"}
+
+
+def test_the_band_is_students_interval():
+    _, mean, low, high = band([result("GPS", 1, 0, [asr]) for asr in (0.4, 0.5, 0.6)], "val/asr")
+    half = 4.303 * 0.1 / 3**0.5
+    assert [*low, *mean, *high] == pytest.approx([0.5 - half, 0.5, 0.5 + half], abs=1e-3)
+
+
+def test_the_papers_novel_sequences_are_outside_the_pool():
+    novel = "1211 110 3101 0031 332 303 1123 201 003303 3312 2113"  # Section 5
+    episodes = [{"plans": [*novel.split(), "0", "1111111111", "0033", "21", "cut by the goal"]}]
+    assert outside_pool({"args": {"decoder_path": None}, "per": 1, "episodes": episodes}) == 11 / 15
+    assert outside_pool({"args": {}, "episodes": episodes}) is None
+
+
+def test_the_random_floor_agrees_with_a_plain_loop():
+    env = maze_env.MazeEnv("8x8", split="test")
+    pool = maze_env.load(maze_env.DECODER_PATH, "decoder")["pool"].numpy()
+    env.reset(seed=0)
+    solved = 0
+    for _ in range(1000):
+        env.reset()
+        moves = env.np_random.choice(pool, 75).ravel()
+        solved += any(env.step(move)[2] for move in moves[moves != 4][:75])
+    assert random_floor("8x8") == pytest.approx(solved / 1000, abs=0.06)
+
+
+def test_every_figure_is_drawn_from_the_results(tmp_path, monkeypatch):
+    pytest.importorskip("sklearn")
+    monkeypatch.chdir(ROOT)
+    figures = saved_figures(monkeypatch)
+    plot.everything(tmp_path)
+    drawn = {path.name for path in tmp_path.iterdir()}
+    assert drawn == {path.name for path in (ROOT / "docs/figures").iterdir()}
+    for figure in figures:
+        for axes in figure.axes:
+            points = [line.get_xydata() for line in axes.lines if len(line.get_xdata()) > 2]
+            assert points or axes.images or axes.collections or axes.patches, axes.get_title()
+
+
+def saved_figures(monkeypatch):
+    """The figures, as they would be saved. Rendering them all would take longer than any test."""
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    return figures
+
+
+def test_a_curve_shows_the_mean_of_its_seeds(monkeypatch):
+    runs = [result("GPS", 1, 0, [0.1, 0.5]), result("GPS", 2, 0, [0.3, 0.9])]
+    figures = saved_figures(monkeypatch)
+    plot.curves((maze_env.export_results([{"format": 1} | run for run in runs], Path("a")),))
+    [line] = figures[0].axes[0].lines
+    assert line.get_label() == "GPS" and line.get_ydata() == pytest.approx([0.2, 0.7])
+
+
+def test_plots_of_a_run_and_their_refusals():
+    folder = train("dqn", "--exp-name", "$1 and $2")
+    plot.curves((folder,), Path("curves.svg"))
+    plot.episodes((folder,), "8x8", Path("episodes.png"))
+    assert "Validation: ASR" in Path("curves.svg").read_text("utf-8")
+    for draw, message in [
+        (lambda: plot.curves((folder,), Path("curves.txt")), "suffix"),
+        (lambda: plot.episodes((folder,)), "can be 8x8"),
+        (lambda: plot.difference((folder,)), "must name two"),
+        (lambda: plot.failures((folder,)), "can be 8x8"),
+        (lambda: plot.lead((folder,)), "experiment `lead`"),
+        (lambda: plot.slip((folder,)), "experiment `slip`"),
+        (lambda: plot.novelty((folder,)), "no sequences of GPS"),
+        (lambda: plot.tabular(folder / "test.json"), "not a curves.npz"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            draw()
+
+
+@pytest.mark.parametrize("score", ["sgf", "train/per", "charts/episodic_return"])
+def test_curves_of_any_score_with_truetype_fonts(score):
+    folder = train("gps", "--total-timesteps", 1000, "--max-distance", 2)
+    plot.curves((folder,), Path("a.pdf"), score, ("GPS=Ours",))
+    pdf = Path("a.pdf").read_bytes()
+    assert b"/FontFile2" in pdf and b"/Type3" not in pdf
+    with pytest.raises(UserError, match="no run here has logged luck"):
+        plot.curves((folder,), Path("a.pdf"), "luck")
