@@ -30,30 +30,35 @@ class _Experiment(NamedTuple):
     has_paper_preset: bool = True
 
 
-_Name = Literal[
-    "main",
-    "hindsight",
-    "replay",
-    "actor-size",
-    "reward",
-    "train-size",
-    "table-12",
-    "best",
-    "best-parts",
-    "lead",
-    "unseen",
-    "slip",
-    "control",
-    "continuous",
-]
 _GPS, _BEST, _DQN_SEQ = "gps --use-gumbel", "gps --preset best", "dqn --explore-sequences"
 _PARTS = f"{_BEST} --exp-name parts --total-timesteps 150000"
 _SHORT = "--total-timesteps 50000 --val-frequency 10000"
 _SLIPPING = {"GPS": _GPS, "GPS+": _BEST, "DQN": "dqn", "TempoRL": "temporl"}
 _FIVE = {"GPS": _GPS, "GPS-D": "gps", "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"}
+_PLACES = "--observation places --total-timesteps 100000"
+_CLAIM = "8x8", "16x16", "16x16_corridors"
+
+
+def _on_the_image(updates: str) -> dict[str, str]:
+    """The first tenth of a run of the paper, so DQN's epsilon falls throughout."""
+    flags = f"--preset paper --total-timesteps 100000 {updates}"
+    dqn = f"--exploration-steps 100000 {flags}"
+    with_encodings = f"experiments/_dqn_encodings {dqn}"
+    return {"GPS": f"{_GPS} {flags}", "DQN": f"dqn {dqn}", "DQN with encodings": with_encodings}
+
+
 _EXPERIMENTS = {
     "main": _Experiment(  # Tables 2 and 3, Appendix J
         _FIVE | {"GPS+": _BEST, "DQN-seq": _DQN_SEQ}, env_ids=("all",), controls=True
+    ),
+    "claim": _Experiment(_on_the_image(""), _CLAIM),  # Table 2 at 100,000 moves; it needs a GPU
+    "image": _Experiment(  # the same with fewer and smaller updates, for a CPU
+        _on_the_image("--batch-size 64 --train-frequency 3"), _CLAIM[1:]
+    ),
+    "places": _Experiment(
+        {"GPS": f"{_GPS} {_PLACES}", "DQN": f"dqn {_PLACES}", "DQN-seq": f"{_DQN_SEQ} {_PLACES}"},
+        env_ids=("16x16", "16x16_corridors", "16x16_rooms"),
+        has_paper_preset=False,
     ),
     "hindsight": _Experiment(  # not the paper's protocol
         {"GPS-HER": "gps_her --use-gumbel", "DQN-HER": "dqn_her"},
@@ -163,13 +168,14 @@ _EXPERIMENTS = {
         has_paper_preset=False,
     ),
 }
+_Name = tyro.extras.literal_type_from_choices(_EXPERIMENTS)
 
 
 @dataclass(kw_only=True)
 class Args(sweep.Args):
     """Run one of the paper's experiments, or what is left of it, and print its tables."""
 
-    name: tyro.conf.Positional[_Name]
+    name: tyro.conf.Positional[_Name]  # type: ignore[valid-type]
     """the experiment"""
     preset: Literal["fast", "paper"] = "fast"
     """the scripts' preset; `paper` needs GPUs"""

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from .errors import UserError
 from .grid import MAX_SIDE, successors
 from .maps import Map, read_map
-from .observations import Compact, Grid
+from .observations import OBSERVATIONS
 from .scenarios import read_scenario
 from .tasks import SPLITS, Splits, Task, longest_path, measure, split_pairs, split_tasks
 from .text import digest
@@ -79,8 +79,8 @@ class Maze:
         slip: float = 0.0,
         wall_symbols: str | None = None,
     ) -> None:
-        if observation not in ("compact", "grid"):
-            raise UserError(f"observation must be compact or grid, not {observation!r}")
+        if observation not in OBSERVATIONS:
+            raise UserError(f"observation must be compact, grid or places, not {observation!r}")
         if reward not in ("max-level", "map-size"):
             raise UserError(f"reward must be max-level or map-size, not {reward!r}")
         if not 0 <= slip <= 1:
@@ -90,7 +90,7 @@ class Maze:
         if walls.all():
             raise UserError("the map has no open cell")
         self.successor = successors(walls)
-        self.observe = Grid(walls) if observation == "grid" else Compact(walls)
+        self.observe = OBSERVATIONS[observation](walls)
         self._remark = ""
 
         sizes = {"train": train_size, "val": val_size, "test": test_size}

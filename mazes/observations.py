@@ -1,4 +1,4 @@
-"""The two observations. Each takes cell indices, single or in arrays, and knows the walls."""
+"""The observations. Each takes cell indices, single or in arrays, and knows the walls."""
 
 from typing import Any
 
@@ -48,6 +48,22 @@ class Compact:
         return np.concatenate((down, right, self._agent[agent], self._goal[goal]), axis=-1)
 
 
+class Places:
+    """Where agent and goal are, and no wall: the encodings that GPS's actor gets beside the image.
+
+    Each cell has 32 sinusoids of its row and its column (F.1.3).
+    """
+
+    def __init__(self, walls: Walls) -> None:
+        cells = np.stack(np.divmod(np.arange(walls.size), walls.shape[1]), axis=1)
+        angles = cells[:, :, None] * 10_000 ** (-np.arange(8) / 8)
+        codes = np.stack([np.sin(angles), np.cos(angles)], axis=3, dtype=np.float32)
+        self._codes, self.space = codes.reshape(walls.size, 32), Box(-1, 1, (64,), np.float32)
+
+    def __call__(self, agent: Any, goal: Any, start: Any = None) -> np.ndarray:
+        return np.concatenate((self._codes[agent], self._codes[goal]), axis=-1)
+
+
 class Grid:
     """The paper's image, [3, height, width]: MiniGrid's object, colour and state of each cell."""
 
@@ -64,3 +80,6 @@ class Grid:
         images[each, :, goal] = (GRID_GOAL, 2, 0)
         images[each, :, agent] = (GRID_AGENT, 5, 0)
         return images.reshape(np.shape(agent) + self.space.shape)
+
+
+OBSERVATIONS: dict[str, Any] = {"compact": Compact, "grid": Grid, "places": Places}

@@ -85,8 +85,8 @@ class Args(_Notes):
     test_frequency: Count = 100_000
     """moves between two test scores of the kept policy"""
 
-    observation: Literal["compact", "grid"] = "compact"
-    """mazes: a short vector for an MLP, or the paper's image for its CNN"""
+    observation: Literal["compact", "grid", "places"] = "compact"
+    """mazes: a short vector, the paper's image, or just the places of agent and goal"""
     reward: Literal["max-level", "map-size"] = "max-level"
     """mazes: a move costs 1 / the longest task, or 1 / the map's cells (Appendix H)"""
     tasks: str | None = None

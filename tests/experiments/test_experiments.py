@@ -6,9 +6,11 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, train
+import torch
+from conftest import ROOT, command, tiny_flags, train
 from matplotlib.figure import Figure
 
+import evaluate
 import maze_env
 from experiments import paper, plot, tables
 from experiments._plot_findings import _failed_share
@@ -223,3 +225,26 @@ def test_curves_of_any_score_with_truetype_fonts(score):
     assert b"/FontFile2" in pdf and b"/Type3" not in pdf
     with pytest.raises(UserError, match="no run here has logged luck"):
         plot.curves((folder,), Path("a.pdf"), "luck")
+
+
+def test_the_claim_is_the_papers_recipe_unchanged(capsys):
+    paper.main(paper.Args(name="claim", dry_run=True, seeds=(1,)))
+    commands = list(map(shlex.split, capsys.readouterr().out.splitlines()[1:]))
+    assert len(commands) == 9
+    allowed = {"env_id", "run_dir", "total_timesteps", "use_gumbel", "exploration_steps"}
+    for _, path, *flags in commands:
+        script = import_module("gps" if "gps" in Path(path).name else "dqn")
+        args, recipe = vars(script.parse_args(flags)), vars(script.PRESETS["paper"])
+        assert {name for name in args if args[name] != recipe[name]} <= allowed
+
+
+def test_the_control_sees_the_encodings_and_replays(monkeypatch):
+    monkeypatch.setattr("protoseq.dqn.Policy", import_module("protoseq.dqn").Policy)
+    script = ROOT / "experiments/_dqn_encodings.py"
+    command(script, *tiny_flags("dqn", "--preset", "paper", "--total-timesteps", 150))
+    agent = evaluate.load("run", script)
+    agent.policy.mlp = torch.nn.Identity()
+    obs, _ = agent.make_env().reset(options={"start": (1, 2), "goal": (5, 3)})
+    seen = agent.policy.q_values(torch.tensor(obs)[None])[0]
+    expected = import_module("gps").positional_encoding((8, 8), 128)[[10, 43]].flatten()
+    assert len(seen) == 64 * 5 * 5 + 256 and torch.equal(seen[-256:], expected)

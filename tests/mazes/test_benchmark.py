@@ -4,6 +4,7 @@ import pytest
 import torch
 from gymnasium.utils.env_checker import check_env
 
+import gps
 import maze_env
 from maze_env import Maze, MazeEnv, UserError
 from mazes.generate import generate
@@ -256,3 +257,12 @@ def test_step_limit_follows_the_range():
     assert Maze(np.zeros((1, 150)), max_distance=142).step_limit == 355
     with pytest.raises(UserError, match="--step-limit 20"):
         Maze("16x16", step_limit=20)
+
+
+def test_places_are_the_encodings_of_the_actor_and_show_no_wall():
+    task = {"start": (1, 2), "goal": (5, 3)}
+    expected = gps.positional_encoding((7, 9), 32)[[1 * 9 + 2, 5 * 9 + 3]].flatten().numpy()
+    for walls in np.zeros((7, 9)), np.eye(7, 9):
+        env = maze_env.MazeEnv(walls, observation="places")
+        obs, _ = env.reset(options=task)
+        assert obs == pytest.approx(expected, abs=1e-6) and obs in env.observation_space
