@@ -6,6 +6,7 @@ agent = evaluate.load(RUN)
 """
 
 import gc
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from protoseq.reports.groups import choose_methods, matching, unknown_method
 from protoseq.reports.results import without_episodes
 
 _SHIPPED_AGENT = maze_env.DECODER_PATH.with_name("agent.pt")
+_OF_THE_RUN = ["format", "algorithm", "preset", "seed", "script", "script_hash"]
+_OF_THE_RUN += ["args", "defaults", "exact_kwargs"]
 
 
 @dataclass
@@ -98,13 +101,15 @@ def _script(checkpoint: dict[str, Any], chosen: Any, only_one: bool) -> Any:
     return ours
 
 
-def _agent(path: Path, args: Args, only_one: bool = True) -> tuple[Any, dict[str, Any]]:
+def _agent(
+    path: Path, args: Args, only_one: bool = True, env_kwargs: dict | None = None
+) -> tuple[Any, dict[str, Any]]:
     checkpoint = maze_env.load(path, "checkpoint")
     script = _script(checkpoint, args.script, only_one)
     module = agents.import_script(script)
     if isinstance(script, Path) and path != _SHIPPED_AGENT:
         agents.note_changes(checkpoint, script, path)
-    settings = agents.stored_args(checkpoint, module, args.env_id, args.tasks)
+    settings = agents.stored_args(checkpoint, module, args.env_id, args.tasks, env_kwargs)
     make_env = getattr(module, "make_env", maze_env.make)
     device = "cuda" if args.cuda and torch.cuda.is_available() else "cpu"
     return agents.Agent(checkpoint, module, settings, make_env, device), checkpoint
@@ -115,11 +120,21 @@ def load(
     script: str | Path | ModuleType | None = None,
     env_id: str | None = None,
     cuda: bool = True,
+    env_kwargs: dict | None = None,
 ) -> agents.Agent:
     """The kept policy of a run, with `plan`, `predict` and `make_env`. The keywords are flags."""
     chosen: Any = Path(script) if isinstance(script, str) else script
     args = Args((), script=chosen, env_id=env_id, cuda=cuda)
-    return _agent(_checkpoint(run_or_checkpoint), args)[0]
+    return _agent(_checkpoint(run_or_checkpoint), args, env_kwargs=env_kwargs)[0]
+
+
+def _differences(stored: Result, replayed: Result) -> str:
+    return "; ".join(
+        f"{name} {replayed[name]:.5g}, not {stored[name]:.5g}"
+        for name in ("return", "asr")
+        if name in stored.keys() & replayed.keys()
+        and not math.isclose(stored[name], replayed[name], rel_tol=1e-4)
+    )
 
 
 def replay(path: Path, args: Args, only_one: bool = True) -> Result:
@@ -135,11 +150,16 @@ def replay(path: Path, args: Args, only_one: bool = True) -> Result:
         f"trained on {Path(checkpoint['env_id']).name}": moved,
         f"tasks of {Path(args.tasks or '').name}": args.tasks,
     }
-    result = agents.described(checkpoint, path)
+    finished = agents.finished_result(checkpoint, path)
+    result = {key: checkpoint[key] for key in _OF_THE_RUN} | {
+        "step": (finished or checkpoint)["step"]
+    }
     result |= {"env_id": args.env_id or checkpoint["env_id"], "history": [], "source": str(path)}
     result |= agents.score_agent(agent, args.split, greedy, args.eval_epsilon)
     if any(changes.values()):
         result["replay"] = ", ".join(change for change, made in changes.items() if made)
+    elif finished and (differences := _differences(finished, result)):
+        maze_env.note(f"the replay of {path} differs from its test.json: {differences}")
     if moved or args.tasks:
         result["trained_on"] = checkpoint.get("maze_hash", checkpoint["env_id"])
     return maze_env.add_outcomes(result)

@@ -1,5 +1,6 @@
 """One run of a sweep: its command, its folder, and how far it is."""
 
+import os
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ class Job:
     steps: float | None  # if the command sets the run's length
     keep_resume: bool
     process: subprocess.Popen | None = field(default=None, init=False)
+    gpu: str | None = field(default=None, init=False)
 
     def _result(self) -> Result | None:
         with suppress(OSError, UserError):
@@ -73,10 +75,11 @@ class Job:
         if not self.keep_resume and resume.exists() and _written(resume) <= _written(result):
             resume.unlink()
 
-    def start(self) -> subprocess.Popen:
+    def start(self, gpu: str | None = None) -> subprocess.Popen:
+        self.gpu, env = gpu, os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "log.txt").open("a") as log:
-            self.process = subprocess.Popen(self.command, stdout=log, stderr=log)
+            self.process = subprocess.Popen(self.command, stdout=log, stderr=log, env=env)
         return self.process
 
     def wait(self) -> bool:

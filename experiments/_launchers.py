@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import maze_env
 from maze_env import UserError
 
@@ -35,15 +37,23 @@ def signals_interrupt() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
+def _gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (visible.split(",") if visible else list(map(str, range(count))))[:count]
+
+
 def on_cores(jobs: list[Job], args: Any) -> Generator[tuple[Job, bool], None, None]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     workers = args.workers or max(1, (cores or 1) // args.num_threads)
+    gpus = _gpus()
     waiting, running = jobs[::-1], list[Job]()
     try:
         while waiting or running:
             while waiting and len(running) < workers:
+                busy = [job.gpu for job in running]
                 running.append(waiting.pop())
-                running[-1].start()
+                running[-1].start(min(gpus, key=busy.count, default=None))
             time.sleep(0.1)
             for job in [job for job in running if job.process and job.process.poll() is not None]:
                 running.remove(job)

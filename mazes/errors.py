@@ -2,8 +2,13 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import gymnasium
+
+_PLUMBING = "gymnasium.core", "gymnasium.wrappers", "protoseq.harness"
 
 
 class UserError(ValueError):
@@ -14,15 +19,28 @@ def note(message: str) -> None:
     print(f"note: {message}", file=sys.stderr)
 
 
+def raised_by_environment(error: BaseException) -> bool:
+    """Whether it comes from a user's environment or wrapper, whose author needs the traceback."""
+    return any(
+        isinstance(frame.f_locals.get("self"), gymnasium.Env)
+        and not frame.f_globals["__name__"].startswith(_PLUMBING)
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
+
+
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Exit with one line instead of a traceback."""
     try:
         yield
-    except BrokenPipeError:  # the output went to `head`, which has read enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
-    except (UserError, OSError, ModuleNotFoundError) as error:
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except (OSError, ModuleNotFoundError) as error:
+        if raised_by_environment(error):
+            raise
+        if isinstance(error, BrokenPipeError):  # the output went to `head`, which has read enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(1)
         sys.exit(f"error: {error}")
     except MemoryError as error:
         sys.exit(f"error: out of memory; use smaller sizes. {error}")

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[1]
+HAS_GPU, VISIBLE = torch.cuda.is_available(), os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 BOTH_PRESETS = ["gps", "dqn", "dar", "temporl"]
 MAZE_SCRIPTS = [*BOTH_PRESETS, "gps_her", "dqn_her"]
 SCRIPTS = [*MAZE_SCRIPTS, "gps_continuous_action"]
@@ -29,6 +30,21 @@ with suppress(ImportError):
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def cpu_only(monkeypatch):
+    """The tests compare exact numbers, so they see a GPU only if they ask for it."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+
+
+@pytest.fixture
+def real_gpu(monkeypatch):
+    if not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", VISIBLE)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -12,6 +12,8 @@ from gymnasium.spaces import Box, Discrete, Space
 
 from mazes import UserError
 
+from .wrappers import Ours, limit_on_top, outermost
+
 
 def policy_space(space: Space) -> Space:
     if isinstance(space, Box):
@@ -43,7 +45,7 @@ def own_plans(space: Any, padded: np.ndarray) -> list[list[Any]]:
     return [row[:n] for row, n in zip((padded + int(space.start)).tolist(), lengths)]
 
 
-class Stepper(gymnasium.Wrapper):
+class Stepper(Ours):
     """Takes a policy's actions, and gives a reward as the plain number that a script expects."""
 
     def __init__(self, env: gymnasium.Env) -> None:
@@ -80,9 +82,12 @@ def continuous(env: gymnasium.Env) -> Any:
     if not isinstance(space, Box) or not np.issubdtype(space.dtype, np.floating):
         raise UserError(f"the actions must be a Box of real numbers, not {space}")
     if max(abs(space.low).max(), abs(space.high).max()) >= np.finfo(np.float32).max / 2:
-        raise UserError("this environment's actions are unbounded; give their Box finite bounds")
+        clips = outermost(env, gymnasium.wrappers.ClipAction)
+        advice = "drop ClipAction: ours need none" if clips else "give their Box finite bounds"
+        raise UserError(f"this environment's actions are unbounded; {advice}")
     return _with_statistics(env)
 
 
 def _with_statistics(env: gymnasium.Env) -> gymnasium.Env:
-    return gymnasium.wrappers.RecordEpisodeStatistics(Stepper(env), stats_key="_protoseq")
+    env = Stepper(limit_on_top(env))
+    return gymnasium.wrappers.RecordEpisodeStatistics(env, stats_key="_protoseq")

@@ -18,10 +18,10 @@ from mazes import UserError, digest, is_maze, note
 
 from . import on_maze, video
 from .actions import own_plans, policy_space
-from .environments import MakeEnv, wrapper_names
+from .environments import MakeEnv
 from .files import load_results
 from .presets import default_of
-from .resuming import restore_wrappers
+from .wrappers import for_scoring, wrapper_names
 
 
 def import_script(script: str | Path | ModuleType) -> ModuleType:
@@ -60,19 +60,31 @@ def note_changes(checkpoint: dict[str, Any], script: Path, path: Path) -> None:
         note(f"{script.name} has changed since {path} was written")
 
 
-def described(checkpoint: dict[str, Any], path: Path) -> dict[str, Any]:
-    """The part of a result that a checkpoint gives. That of a finished run stands for its end."""
-    keys = ("format", "algorithm", "preset", "seed", "script", "script_hash", "args", "defaults")
-    result = {key: checkpoint[key] for key in keys} | {"step": checkpoint["step"]}
+def finished_result(checkpoint: dict[str, Any], path: Path) -> dict[str, Any] | None:
+    """The test.json beside a checkpoint, if it is that checkpoint's."""
     with suppress(OSError, UserError):
         [finished] = load_results(path.with_name("test.json"))
         if path.name == "best.pt" and finished["best_step"] == checkpoint["step"]:
-            result["step"] = finished["step"]
-    return result
+            return finished
+    return None
+
+
+def _stored_kwargs(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    keywords = dict(checkpoint["args"].get("env_kwargs", {}))
+    for name, text in (checkpoint["exact_kwargs"] or {}).items():
+        if text.startswith("#"):
+            advice = "give the keywords again: evaluate.load(run, env_kwargs=...)"
+            raise UserError(f"the environment's {name} was an object that no file holds; {advice}")
+        keywords[name] = ast.literal_eval(text)
+    return keywords
 
 
 def stored_args(
-    checkpoint: dict[str, Any], script: Any, env_id: str | None, tasks: str | None
+    checkpoint: dict[str, Any],
+    script: Any,
+    env_id: str | None,
+    tasks: str | None,
+    env_kwargs: dict | None,
 ) -> Any:
     """The run's arguments, for its own problem or the one named. A new flag takes its default."""
     known = {flag.name: flag for flag in fields(script.Args)}
@@ -82,6 +94,12 @@ def stored_args(
         if name in known
     }
     args = script.Args(**{name: default_of(flag) for name, flag in known.items()} | values)
+    if env_kwargs is not None:
+        args.env_kwargs = env_kwargs
+    elif env_id not in (None, checkpoint["env_id"]):
+        args.env_kwargs = {}
+    elif checkpoint["exact_kwargs"]:
+        args.env_kwargs = _stored_kwargs(checkpoint)
     module = args.env_id.rpartition(":")[0]
     if "walls" not in checkpoint and not env_id and module not in ("", "maze_env", *sys.modules):
         raise UserError(f"to let it import {module}, name the environment: --env-id {args.env_id}")
@@ -92,7 +110,7 @@ def stored_args(
     if env_id:
         args.env_id = env_id
         if env_id != checkpoint["env_id"]:
-            args.wall_symbols, args.env_kwargs = None, {}
+            args.wall_symbols = None
         if is_maze(env_id):
             on_maze.pin(args)
     elif "walls" in checkpoint:
@@ -145,9 +163,7 @@ class Agent:
         return self._new_env(self.args)
 
     def _new_env(self, args: Any) -> gymnasium.Env:
-        env = self._make_env(args)
-        restore_wrappers(env, self._checkpoint["statistics"], frozen=True)
-        return env
+        return for_scoring(self._make_env(args), self._checkpoint["statistics"])
 
     def plan(self, obs: Any, deterministic: bool = False) -> list[Any]:
         """The next sequence of actions. GPS samples it, unless `deterministic`."""
@@ -190,13 +206,13 @@ def score_agent(agent: Agent, split: str, greedy: bool, epsilon: float) -> dict[
         agent._greedy if greedy else agent.policy, scoring.episodes(split), epsilon
     )
     result = scoring.fingerprints() | scoring.scores(played) | {"wrappers": agent._wrappers}
-    return result | {"episodes": scoring.to_json(played)}
+    return result | {"device": agent._device, "episodes": scoring.to_json(played)}
 
 
 def film(agent: Agent, path: Path, task: tuple, split: str, greedy: bool, epsilon: float) -> None:
     """The task that is given, or else marked in the map; or else a split's first episodes."""
     scoring = agent._scoring
     episodes = scoring.to_film(*task) or scoring.episodes(split)
-    video.check_filming(scoring, agent._new_env(scoring.rendering()))
+    video.check_filming(scoring, agent._new_env)
     played = scoring.play(agent._greedy if greedy else agent.policy, episodes, epsilon)
     video.write_gif(path, scoring, agent._new_env(scoring.rendering()), played[: video.EPISODES])

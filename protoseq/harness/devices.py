@@ -1,12 +1,14 @@
 """Set a run up: its seeds, and the part of speed and memory that is no part of any algorithm."""
 
+import os
+import shutil
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 import torch
 
-from mazes import UserError
+from mazes import UserError, note
 
 from .memory import check_sizes
 from .playing import seed_globals
@@ -26,6 +28,14 @@ def prepare(args: Any, env: gymnasium.Env, device: torch.device, buffers: int = 
     networks = [vars(args).get(name) for name in ("layers", "actor_layers", "critic_layers")]
     networks = list(filter(None, networks))
     check_sizes(env.observation_space, device, args.buffer_size, args.batch_size, networks, buffers)
+
+
+def note_unused_card() -> None:
+    """Call it when a run wanted CUDA and got the CPU."""
+    if shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        cause = f"is built for CUDA {torch.version.cuda}, and finds no card with a driver for that"
+        cause = cause if torch.version.cuda else "is built without CUDA"
+        note(f"the GPU goes unused: torch {torch.__version__} {cause}; see pytorch.org/get-started")
 
 
 def as_cuda_graphs(*updates: Callable) -> list[Any]:

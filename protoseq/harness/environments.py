@@ -4,43 +4,24 @@ import difflib
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
-from gymnasium.wrappers import (
-    OrderEnforcing,
-    PassiveEnvChecker,
-    RecordEpisodeStatistics,
-    RecordVideo,
-    TimeLimit,
-)
+from gymnasium.wrappers import TimeLimit
 
 import mazes
-from mazes import UserError, note
+from mazes import UserError
 
-from .actions import Stepper
 from .flags import MAZE_FLAGS, Args, shared
-from .observations import as_array, left_out
+from .observations import as_array
+from .playing import own_randomness
 from .ranges import flag
+from .wrappers import outermost
 
 STEP_LIMIT = 1000  # for an environment that has none
-_PASSIVE = RecordEpisodeStatistics, RecordVideo, PassiveEnvChecker, OrderEnforcing, Stepper
 Wrap = Callable[[gymnasium.Env], gymnasium.Env]
 MakeEnv = Callable[[Any], gymnasium.Env]  # a script's make_env
-
-
-def layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
-    """The wrappers from the outside in, and the environment last."""
-    yield env
-    if isinstance(env, gymnasium.Wrapper):
-        yield from layers(env.env)
-
-
-def wrapper_names(env: gymnasium.Env) -> list[str]:
-    """Of those that may change what an agent sees, does or earns."""
-    kinds = [type(layer) for layer in layers(env)][:-1]
-    return [kind.__name__ for kind in kinds if kind not in _PASSIVE]
 
 
 def _registered(env_id: str) -> str:
@@ -82,29 +63,25 @@ def _bare(args: Args) -> gymnasium.Env:
         raise UserError(f"cannot make {args.env_id}: {type(error).__name__}: {cause}") from error
 
 
-def _has_limit(env: gymnasium.Env) -> bool:
-    return any(isinstance(layer, TimeLimit) for layer in layers(env))
-
-
 def make(args: Args, wrappers: Sequence[Wrap] = ()) -> gymnasium.Env:
-    env = _bare(args)
-    if not _has_limit(env):
-        env = TimeLimit(env, STEP_LIMIT)
+    with own_randomness():  # so that a constructor which draws from `np.random` makes equal copies
+        env = _bare(args)
+    limit: Any = outermost(env, TimeLimit)
+    if not limit or args.step_limit:
+        if not limit:
+            env = limit = TimeLimit(env, STEP_LIMIT)
+        limit.counts_moves = True
     for wrap in wrappers:
         env = wrap(env)
-    return as_array(env)
+    return as_array(env, args.image_axes)
 
 
 def check(args: Args) -> None:
-    """Refuse what cannot work, and say once what `make` will change."""
+    """Refuse the flags that cannot work here."""
     if args.preset == "paper":
         raise UserError(f"the preset paper is for the paper's mazes, not for {args.env_id}")
-    with _bare(args) as env:
-        for name in MAZE_FLAGS:
-            if shared(args, name) != getattr(Args, name):
-                advice = "--env-kwargs passes settings on"
-                raise UserError(f"{flag(name)} is for mazes, not for {args.env_id}; {advice}")
-        if not _has_limit(env):
-            note(f"{args.env_id} registers no time limit; --step-limit defaults to {STEP_LIMIT}")
-        if names := left_out(env.observation_space):
-            note(f"the text in the observation is left out: {', '.join(names)}")
+    _registered(args.env_id)
+    for name in MAZE_FLAGS:
+        if shared(args, name) != getattr(Args, name):
+            advice = "--env-kwargs passes settings on"
+            raise UserError(f"{flag(name)} is for mazes, not for {args.env_id}; {advice}")

@@ -2,13 +2,19 @@
 
 import ast
 import json
+import os
+import pickle
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from tyro.conf import Suppress
 from tyro.constructors import PrimitiveConstructorSpec
 
+from mazes import digest
+
+from .observations import Axes
 from .presets import FromPreset, default_of, in_script
 from .ranges import Count, Natural, NonNegative, Share, at_most
 
@@ -109,6 +115,8 @@ class Args(_Notes):
     """mazes: the symbols that are walls in the map file, where the file does not tell"""
     env_kwargs: Annotated[dict, _KEYWORDS] = field(default_factory=dict)
     """settings for gymnasium.make, such as is_slippery=False"""
+    image_axes: Axes = field(default="guess", kw_only=True)
+    """where an observed array has its channels; `flat` makes it a vector, without the CNN"""
 
     track: bool = False
     """mirror the logs to Weights & Biases (needs wandb)"""
@@ -150,4 +158,21 @@ def shared(args: Args, name: str) -> Any:
 
 def plain(value: Any) -> Any:
     """As JSON stores it, and `weights_only` loads it."""
-    return json.loads(json.dumps(value, default=str))
+    return json.loads(json.dumps(value, default=str, skipkeys=True))
+
+
+def exact_kwargs(keywords: dict[str, Any]) -> dict[str, str]:
+    """Those that `plain` would change: each as a Python literal, or as '#' and a fingerprint."""
+    found = {}
+    for name, value in keywords.items():
+        text = repr(value.item() if isinstance(value, np.generic) else value)
+        if isinstance(value, os.PathLike) or text == repr(plain(value)):
+            continue
+        try:
+            ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            with suppress(pickle.PicklingError, TypeError, AttributeError):
+                text = repr(pickle.dumps(value))  # the text of a large table leaves rows out
+            text = f"#{digest(text.encode())}"
+        found[name] = text
+    return found

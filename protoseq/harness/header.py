@@ -11,9 +11,9 @@ from torch import nn
 
 from mazes import digest
 
-from .environments import wrapper_names
-from .flags import Args, plain
+from .flags import Args, exact_kwargs, plain, shared
 from .presets import default_of
+from .wrappers import wrapper_names
 
 
 def script_of(policy: nn.Module) -> tuple[str, str]:
@@ -43,6 +43,8 @@ def make_header(
         "script": script,
         "script_hash": script_hash,
         "wrappers": wrapper_names(env),
+        "device": next(policy.parameters()).device.type,
         "args": values,
+        "exact_kwargs": exact_kwargs(shared(args, "env_kwargs")),
         "defaults": {name: value for name, value in defaults.items() if value != values[name]},
     }

@@ -19,8 +19,12 @@ def _fits(size: int, device: torch.device) -> bool:
         return size < os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     try:
         torch.empty(size, dtype=torch.uint8, device=device)
-    except RuntimeError:
-        return False
+        torch.zeros(1, device=device)  # a card that torch has no kernels for fails only here
+    except RuntimeError as error:
+        if device.type == "cpu" or isinstance(error, torch.OutOfMemoryError):
+            return False
+        cause = str(error).partition("\n")[0]
+        raise UserError(f"cannot start CUDA: {cause}; --no-cuda trains on the CPU") from error
     return True
 
 

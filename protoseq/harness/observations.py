@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import reduce
 from operator import getitem
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium
 import numpy as np
@@ -16,6 +16,7 @@ _NUMERIC = Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 _NO_BOUND = 1e6  # people write the largest float, or a very large number, for "unbounded"
 _Path = tuple[Any, ...]  # the keys that lead to a part of the observation
 _Convert = Callable[[Any], np.ndarray]
+Axes = Literal["guess", "channels-first", "channels-last", "flat"]
 
 
 def _parts(space: Space, path: _Path = ()) -> Iterator[tuple[_Path, Space]]:
@@ -34,18 +35,38 @@ def left_out(space: Space) -> list[str]:
     return ["/".join(map(str, path)) for path, part in _parts(space) if _is_text(part)]
 
 
-def _image(space: Space) -> _Convert | None:
+def has_wide_bounds(space: Space) -> bool:
+    boxes = [part for _, part in _parts(space) if isinstance(part, Box)]
+    return any(((box.high >= 1000) & (box.high < _NO_BOUND)).any() for box in boxes)
+
+
+def describe_input(space: Any) -> str:
+    if len(space.shape) == 3:
+        return f"an image of shape {space.shape}, channels first, for the CNN"
+    return f"a vector of shape {space.shape}{', flattened' * (len(space.shape) > 1)}, for the MLP"
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _image(space: Space, axes: Axes) -> _Convert | None:
     """How to put the channels first; or None, if this is no image of at least 4x4."""
     shape = space.shape or ()
-    if not isinstance(space, Box) or len(shape) < 2 + (space.dtype != np.uint8):
+    fewest_axes = 3 if axes == "guess" and space.dtype != np.uint8 else 2
+    if not isinstance(space, Box) or len(shape) < fewest_axes or axes == "flat":
         return None
-    channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
+    channels_last = len(shape) > 2 and (
+        shape[-1] <= shape[-3] if axes == "guess" else axes == "channels-last"
+    )
     sides = shape[-3:-1] if channels_last else shape[-2:]
     if min(sides) < 4:
         return None
     dtype = np.uint8 if space.dtype in (np.uint8, np.bool_) else np.float32
 
     def convert(image: Any) -> np.ndarray:
+        if (given := np.shape(image)) != shape and _squeezed(given) != _squeezed(shape):
+            raise UserError(f"an observation has the shape {given}, but its space has {shape}")
         image = np.moveaxis(image, -1, -3) if channels_last else image
         return np.array(image, dtype, order="C").reshape(-1, *sides)
 
@@ -64,14 +85,14 @@ def _vector(space: Space) -> _Convert:
     return lambda value: ((np.ravel(value) - middle) / half).astype(np.float32)
 
 
-def as_array(env: gymnasium.Env) -> gymnasium.Env:
+def as_array(env: gymnasium.Env, axes: Axes) -> gymnasium.Env:
     """Beside an image, every other number becomes a channel of its own, the same in each cell."""
     parts = [(path, part) for path, part in _parts(env.observation_space) if not _is_text(part)]
     if not parts or not all(isinstance(part, _NUMERIC) for _, part in parts):
         kinds = "Box, Discrete, MultiDiscrete, MultiBinary, or a Tuple or Dict of those"
         raise UserError(f"the observations must be {kinds}, not {env.observation_space}")
-    samples = {path: part.sample() for path, part in parts}
-    pictures = {path: convert for path, part in parts if (convert := _image(part))}
+    samples = {path: np.zeros(p.shape) if isinstance(p, Box) else p.sample() for path, p in parts}
+    pictures = {path: convert for path, part in parts if (convert := _image(part, axes))}
     sides = {convert(samples[path]).shape[1:] for path, convert in pictures.items()}
     if len(sides) > 1:
         raise UserError(f"the observation has images of several sizes, {sorted(sides)}; keep one")

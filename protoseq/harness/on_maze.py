@@ -16,10 +16,10 @@ from torch import nn
 import mazes
 from mazes import UserError
 
-from .environments import layers, wrapper_names
 from .flags import Args, shared
 from .playing import NewEnv, Played, play
 from .scoring import FIRST_SEED, BySeeds, Scores
+from .wrappers import layers, wrapper_names
 
 _BATCH_NUMBERS = 250_000  # in one batch of observations: bounds the memory of a CNN
 
@@ -91,9 +91,9 @@ class ByTasks(BySeeds):
     logged_splits = ("train", "val")
 
     def __init__(self, args: Args, new_env: NewEnv, env: gymnasium.Env) -> None:
-        self.args, self.new_env = args, new_env
+        self.args, self.new_env, self._env = args, new_env, env
         self.maze: mazes.Maze = env.get_wrapper_attr("maze")
-        self._width = max(1, _BATCH_NUMBERS // math.prod(self.maze.observe.space.shape))
+        self.width = max(1, _BATCH_NUMBERS // math.prod(self.maze.observe.space.shape))
         self._by_chance = bool(self.maze.slip or wrapper_names(env))
         self._distance: dict[tuple, int] = {}  # by start and goal
 
@@ -126,7 +126,7 @@ class ByTasks(BySeeds):
     def play(
         self, policy: nn.Module, episodes: Sequence[Played], epsilon: float = 0
     ) -> Sequence[Played]:
-        return play(self.new_env, policy, episodes, self._width, epsilon, self._inspect)
+        return play(self.new_env, policy, episodes, self.width, epsilon, self._inspect)
 
     def _inspect(self, env: Any, episode: Played) -> None:
         """The maze itself says how an episode ended, whatever its wrappers do with `info`."""
@@ -184,7 +184,7 @@ class ByTasks(BySeeds):
 
 def way_of_scoring(args: Args, new_env: NewEnv, env: gymnasium.Env) -> BySeeds:
     on_maze = is_maze(args) and isinstance(getattr(env.unwrapped, "maze", 0), mazes.Maze)
-    return ByTasks(args, new_env, env) if on_maze else BySeeds(args, new_env)
+    return ByTasks(args, new_env, env) if on_maze else BySeeds(args, new_env, env)
 
 
 def bare_maze(env: gymnasium.Env, args: Args) -> mazes.Maze:

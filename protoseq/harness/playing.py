@@ -1,8 +1,10 @@
 """Play a policy through `reset` and `step`, in many environments at once."""
 
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +13,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from mazes import UserError
+
 from .actions import number, own_action, own_plans
+from .wrappers import outermost
 
 NewEnv = Callable[[], gymnasium.Env]
 _EVALUATION_SEED = 0
@@ -27,6 +32,7 @@ class Played:
     total_reward: float = 0.0
     success: bool | None = None  # None if the environment never said
     moves: int = 0  # as the environment counts them, if it does
+    terminated: bool = False
 
 
 def seed_globals(seed: int) -> None:
@@ -88,6 +94,11 @@ def play(
                 seed_globals(episodes[first].seed)
             _play_together(envs, episodes[first : first + width], decide)
             for env, episode in zip(envs, episodes[first : first + width]):
+                if recorder := outermost(env, gymnasium.wrappers.RecordEpisodeStatistics):
+                    episode.total_reward = number(recorder.episode_returns)  # as in CleanRL
+                if not math.isfinite(episode.total_reward):
+                    cause = f"the episode of seed {episode.seed} returns {episode.total_reward}"
+                    raise UserError(f"{cause}, so no score is true; mend the environment's reward")
                 inspect(env, episode)
     return episodes
 
@@ -108,13 +119,13 @@ def _play_together(envs: list[gymnasium.Env], episodes: Sequence[Played], decide
         for (env, episode, _), plan in turn:
             made = []
             for action in plan:
-                obs, reward, terminated, truncated, info = env.step(action)
+                obs, reward, episode.terminated, truncated, info = env.step(copy(action))
                 made.append(action)
                 episode.total_reward += number(reward)
-                if terminated or truncated:
+                if (success := info.get("is_success", info.get("success"))) is not None:
+                    episode.success = success is not False and bool(np.all(success))
+                if episode.terminated or truncated:
                     break
             else:
                 live.append((env, episode, obs))
             episode.plans.append(made)
-            if "is_success" in info:
-                episode.success = bool(info["is_success"])

@@ -14,19 +14,22 @@ import gymnasium
 from torch import nn
 from tqdm import tqdm
 
-from mazes import UserError
+from mazes import UserError, note
 
 from . import errors, files, video
+from .devices import note_unused_card
 from .environments import MakeEnv
 from .flags import Args
 from .header import make_header, script_of
+from .observations import describe_input
 from .on_maze import way_of_scoring
-from .playing import Played, own_randomness
+from .playing import Played
 from .presets import is_preset
-from .resuming import RandomStreams, check_same_run, restore, restore_wrappers, wrapper_state
+from .resuming import RandomStreams, check_same_run, restore
 from .scoring import Scores, describe
 from .tracking import check_tracking, start_tracking
 from .upgrade import FORMAT
+from .wrappers import for_scoring, wrapper_state
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -55,8 +58,8 @@ class Run:
         self._scoring = way_of_scoring(args, lambda: self._new_env(args), env)
         check_tracking(args)
         if args.capture_video:
-            with own_randomness():
-                video.check_filming(self._scoring, self._new_env(self._scoring.rendering()))
+            video.check_filming(self._scoring, self._new_env)
+        width = self._scoring.width  # this tries copies of the environment
 
         args.exp_name = args.exp_name or Path(script_of(policy)[0]).stem
         if args.run_dir is None:
@@ -70,14 +73,15 @@ class Run:
         self._result: dict[str, Any] = {}  # of a run that was finished before
         self._tested: tuple[int, Sequence[Played]] = 0, []  # a kept policy's step, and its test
         self._evaluated = 0  # the round number of the latest evaluation
-        device = next(policy.parameters()).device
-        print(f"{algorithm}, preset {args.preset}, on {device}, seed {args.seed}")
-        print(self._scoring, flush=True)
+        print(f"{algorithm}, preset {args.preset}, on {self._header['device']}, seed {args.seed}")
+        print(f"{self._scoring}\nInput: {describe_input(env.observation_space)}", flush=True)
+        if width == 1 and "maze_hash" not in self._header:
+            print("Its copies affect each other, or ignore seeds, so they are scored one at a time")
+        if args.cuda and self._header["device"] == "cpu":
+            note_unused_card()
 
     def _new_env(self, args: Args) -> gymnasium.Env:
-        env = self._make_env(args)
-        restore_wrappers(env, self._statistics, frozen=True)
-        return env
+        return for_scoring(self._make_env(args), self._statistics)
 
     def resume(self, **parts: Any) -> int:
         """Restore `parts` (anything with a `state_dict`), and return the step: 0 in a new folder.
@@ -123,6 +127,8 @@ class Run:
         # TensorBoard orders its files by the second in their names: ours must come last.
         if any(self.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
             time.sleep(1)
+        if self._best and self._best["merit"] is None:  # an earlier version scored it
+            self._best["merit"] = self._scoring.merit(self._scoring.scores(self._play_best("val")))
         if self._best:  # best.pt may be from after this save
             self._write_best()
         print(f"Resuming at step {state['step']}" + "; the script has changed since" * changed)
@@ -171,7 +177,9 @@ class Run:
             self._evaluate(self._due(step), writer)
             writer.flush()
             self._save(step)
-            self._result = self._write_result()
+            self._result = self._write_result(step)
+            if step > 1.1 * self.total_timesteps:
+                note(f"episodes are played whole, so this run made {step} moves")
         self._bar.close()
         writer.close()
         self._lock.close()
@@ -181,12 +189,13 @@ class Run:
         print(f"Files: {self.dir}")
         return self._result
 
-    def _write_result(self) -> dict[str, Any]:
+    def _write_result(self, step: int) -> dict[str, Any]:
         episodes = self._test()
         result = {
             "format": FORMAT,
             **self._header,
             "step": self.total_timesteps,
+            "moves_made": step,
             "best_step": self._best["step"],
             **self._scoring.scores(episodes),
             "history": self._history,
@@ -239,11 +248,13 @@ class Run:
         """The kept policy's test episodes, which are played once for each policy."""
         self._statistics = self._best["statistics"]
         if self._tested[0] != self._best["step"]:
-            kept = copy.deepcopy(self._policy)
-            kept.load_state_dict(self._best["policy"])
-            episodes = self._scoring.play(kept, self._scoring.episodes("test"))
-            self._tested = self._best["step"], episodes
+            self._tested = self._best["step"], self._play_best("test")
         return self._tested[1]
+
+    def _play_best(self, split: str) -> Sequence[Played]:
+        self._statistics, kept = self._best["statistics"], copy.deepcopy(self._policy)
+        kept.load_state_dict(self._best["policy"])
+        return self._scoring.play(kept, self._scoring.episodes(split))
 
     def _write_best(self) -> None:
         content = {**self._header, **self._scoring.for_checkpoint(), **self._best}

@@ -7,50 +7,14 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
-from gymnasium.wrappers.utils import RunningMeanStd
 
 from mazes import UserError
 
-from .environments import layers
 from .flags import BOOKKEEPING, plain
 from .ranges import flag
+from .wrappers import restore_wrappers, wrapper_state
 
 _MAY_CHANGE = BOOKKEEPING | {"total_timesteps", "exp_name", "val_frequency", "test_frequency"}
-
-
-def wrapper_state(env: gymnasium.Env) -> dict[str, Any]:
-    """What the wrappers carry from episode to episode: running means, and their own generators."""
-    state = {}
-    for name, value in _carried(env).items():
-        if isinstance(value, np.random.Generator):
-            state[name] = dict(value.bit_generator.state)
-        else:
-            state[name] = {key: np.asarray(x).tolist() for key, x in vars(value).items()}
-    return state
-
-
-def restore_wrappers(env: gymnasium.Env, state: dict[str, Any], frozen: bool = False) -> None:
-    """An environment for scoring is `frozen`: it takes the running means, and leaves them so."""
-    for name, value in _carried(env).items() if state else ():
-        if name in state and isinstance(value, RunningMeanStd):
-            value.mean, value.var = (
-                np.array(state[name][key], value.mean.dtype) for key in ("mean", "var")
-            )
-            value.count = state[name]["count"]
-        elif name in state and not frozen:
-            value.bit_generator.state = state[name]
-    for layer in layers(env) if state and frozen else ():
-        if hasattr(layer, "update_running_mean"):
-            layer.update_running_mean = False
-
-
-def _carried(env: gymnasium.Env) -> dict[str, Any]:
-    return {
-        f"{depth}.{name}": value
-        for depth, layer in enumerate(reversed(list(layers(env))))
-        for name, value in vars(layer).items()
-        if isinstance(value, RunningMeanStd | np.random.Generator) and name != "_np_random"
-    }
 
 
 class SavedColumns:
@@ -133,6 +97,8 @@ def check_same_run(saved: dict[str, Any], wanted: dict[str, Any], folder: Path) 
         differences = [f"its map or its tasks have changed; it was trained on {saved['env_id']}"]
     elif not differences and saved.get("maze_hash") != wanted.get("maze_hash"):
         differences = ["its map or its tasks have changed"]
+    elif not differences and saved["exact_kwargs"] not in (None, wanted["exact_kwargs"]):
+        differences = ["its --env-kwargs had other values"]
     elif saved["defaults"] is not None and saved["wrappers"] != wanted["wrappers"]:
         differences = [f"its wrappers were {saved['wrappers']}, not {wanted['wrappers']}"]
     if differences:

@@ -4,11 +4,11 @@ on_maze.py has the other way. A run, a replay and a video use either through the
 """
 
 import os
-import random
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -20,19 +20,19 @@ from torch import nn
 from mazes import UserError
 
 from .flags import Args, shared
-from .playing import NewEnv, Played, own_randomness, play, seed_globals
+from .playing import NewEnv, Played, play, seed_globals
+from .trial import can_play_together
+from .wrappers import describe_limit, our_limit
 
 Scores = dict[str, Any]
 FIRST_SEED = {"val": 10_000, "test": 20_000, "train": 30_000}
-_WIDTH = 25  # environments at a time
 
 
 def describe(scores: Scores) -> str:
     if "per" not in scores:
-        text = (
-            f"return {scores['return']:.2f}, {scores['moves_per_decision']:.2f} moves per decision"
-        )
-        return text + (f", ASR {scores['asr']:.3f}" if "asr" in scores else "")
+        text = "return {return:.2f}, {moves_per_decision:.2f} moves per decision".format(**scores)
+        text += f", ASR {scores['asr']:.3f}" if "asr" in scores else ""
+        return text + (f", {scores['cut']:.0%} cut by --step-limit" if "cut" in scores else "")
     if scores["per"] is None:
         return "ASR 0.000, PER -, SGF -"
     return f"ASR {scores['asr']:.3f}, PER {scores['per']:.3f}, SGF {scores['sgf']:.2f}"
@@ -41,18 +41,26 @@ def describe(scores: Scores) -> str:
 class BySeeds:
     logged_splits: tuple[str, ...] = ("val",)
 
-    def __init__(self, args: Args, new_env: NewEnv) -> None:
+    def __init__(self, args: Args, new_env: NewEnv, env: gymnasium.Env) -> None:
         if max(args.val_size, args.test_size) > 10_000:
             raise UserError("--val-size and --test-size can be at most 10000 on this environment")
-        self.args, self.new_env, self._width = args, new_env, 0
+        self.args, self.new_env, self._env = args, new_env, env
 
     def __str__(self) -> str:
         counts = f"{self.args.val_size} for validation, {self.args.test_size} for the test"
-        return f"Environment {self.args.env_id}\nEpisodes: {counts}"
+        limit = describe_limit(self._env)
+        if our_limit(self._env) and not self.args.step_limit:
+            limit += ", the default of --step-limit where an environment registers none"
+        return f"Environment {self.args.env_id}\nEpisodes: {counts}\nTime limit: {limit}"
+
+    @cached_property
+    def width(self) -> int:
+        """How many episodes are played at a time."""
+        return 25 if can_play_together(self.args.env_id, self.new_env) else 1
 
     def fingerprints(self) -> dict[str, str]:
-        """What tells this problem from another with the same name and flags."""
-        return {}
+        """What tells this problem from others, whatever it was called."""
+        return {"env_name": getattr(self._env.unwrapped.spec, "id", self.args.env_id)}
 
     def for_checkpoint(self) -> dict[str, Any]:
         """What it takes to score a checkpoint on another machine, besides the flags."""
@@ -71,24 +79,7 @@ class BySeeds:
     def play(
         self, policy: nn.Module, episodes: Sequence[Played], epsilon: float = 0
     ) -> Sequence[Played]:
-        self._width = self._width or (1 if self._shares_randomness() else _WIDTH)
-        return play(self.new_env, policy, episodes, self._width, epsilon)
-
-    def _shares_randomness(self) -> bool:
-        """Whether it draws from `random` or `np.random`, so that copies would mix their draws."""
-
-        def state() -> Any:
-            numpy: Any = np.random.get_state()
-            return random.getstate(), numpy[1].tolist(), numpy[2]
-
-        with own_randomness(), closing(self.new_env()) as env:
-            before = state()
-            env.reset(seed=1)
-            env.action_space.seed(1)
-            for _ in range(200):
-                if any(env.step(env.action_space.sample())[2:4]):
-                    env.reset()
-            return bool(state() != before)
+        return play(self.new_env, policy, episodes, self.width, epsilon)
 
     def scores(self, episodes: Sequence[Played]) -> Scores:
         plans = [plan for episode in episodes for plan in episode.plans]
@@ -96,6 +87,9 @@ class BySeeds:
         scores["moves_per_decision"] = fmean(map(len, plans))
         if any(episode.success is not None for episode in episodes):
             scores["asr"] = fmean(bool(episode.success) for episode in episodes)
+        if limit := our_limit(self._env):
+            moves = [0 if each.terminated else sum(map(len, each.plans)) for each in episodes]
+            scores["cut"] = moves.count(limit._max_episode_steps) / len(episodes)
         return scores
 
     def merit(self, scores: Scores) -> list[float]:
@@ -125,7 +119,7 @@ class BySeeds:
         env.reset(seed=episode.seed)
         yield self._picture(env)
         for left, action in zip(reversed(range(len(actions))), actions):
-            env.step(action)
+            env.step(copy(action))
             if left % (1 + len(actions) // 150) == 0:
                 yield self._picture(env)
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from mazes import note
 
-from . import environments, files, on_maze
+from . import environments, files, on_maze, trial
 from .flags import Args
-from .presets import late_changes, usual_preset
+from .presets import in_script, late_changes, usual_preset
 from .ranges import check_ranges
 
 _A = TypeVar("_A", bound=Args)
@@ -36,6 +36,8 @@ def resolve(args: _A, presets: Mapping[str, _A] | None = None) -> _A:
         on_maze.pin(args)
     else:
         environments.check(args)
+        with (in_script(args, "make_env") or environments.make)(args) as env:
+            trial.try_interface(args.env_id, env)
         if presets and args.preset != (usual := usual_preset(args.env_id, presets)) == "control":
             note(f"the preset {args.preset} was made for mazes; {usual} suits {args.env_id}")
     if hasattr(args, "exploration_fraction"):

@@ -5,7 +5,7 @@ from typing import Any
 
 from mazes import UserError
 
-FORMAT = 2  # of checkpoints, decoder files, test.json and exports
+FORMAT = 3  # of checkpoints, decoder files, test.json and exports
 
 
 def upgrade(path: str | Path, content: dict[str, Any]) -> dict[str, Any]:
@@ -25,4 +25,8 @@ def upgrade(path: str | Path, content: dict[str, Any]) -> dict[str, Any]:
         if "parts" in content:
             content["parts"]["random streams"]["wrappers"] = {}
             content["best"] = content["best"] and content["best"] | {"statistics": {}}
+    if content["format"] <= 2 and "algorithm" in content:
+        content["exact_kwargs"] = None  # unknown
+        if content.get("best"):  # it may have been scored by a normalised reward
+            content["best"]["merit"] = None
     return content | {"format": FORMAT}

@@ -6,6 +6,9 @@ from pathlib import Path
 import gymnasium
 from PIL import Image
 
+from mazes import UserError
+
+from .environments import MakeEnv
 from .files import replacing
 from .playing import Played, own_randomness
 from .scoring import BySeeds
@@ -27,7 +30,13 @@ def write_gif(path: Path, scoring: BySeeds, env: gymnasium.Env, episodes: Sequen
         next(rest).save(file, "GIF", save_all=True, append_images=rest, duration=110, loop=0)
 
 
-def check_filming(scoring: BySeeds, env: gymnasium.Env) -> None:
+def check_filming(scoring: BySeeds, new_env: MakeEnv) -> None:
     """Fail now rather than after the training."""
-    with own_randomness(), env:
-        next(scoring.frames(env, scoring.episodes("test")[0]))
+    with own_randomness():
+        try:
+            env = new_env(scoring.rendering())
+        except Exception as error:  # the same environment was made without a render_mode
+            cause = f"render_mode='rgb_array' gives {error!r}"
+            raise UserError(f"cannot film {scoring.args.env_id}: {cause}") from error
+        with env:
+            next(scoring.frames(env, scoring.episodes("test")[0]))

@@ -1,6 +1,6 @@
 """Group the runs that differ in nothing but their seed, and name what tells the groups apart."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,21 +59,24 @@ def _settings(result: Result, defaults: dict, merge_versions: bool) -> _Settings
     if not merge_versions and "script_hash" in result:
         values["version"] = "+".join(part[:6] for part in result["script_hash"].split("+"))
     if isinstance(values.get("env_kwargs"), dict):
-        values["env_kwargs"] = dict(sorted(values["env_kwargs"].items()))
+        exact = values["env_kwargs"] | (result.get("exact_kwargs") or {})
+        values["env_kwargs"] = dict(sorted(exact.items()))
     return {key: str(value) for key, value in values.items() if key not in {"seed", *BOOKKEEPING}}
 
 
+def _maze_name(result: Result) -> tuple[str, str]:
+    """A map's file name and hash; or an environment's registered name, and its module."""
+    if "per" in result:
+        return Path(result["env_id"]).name, result.get("walls_hash", "")[:6]
+    module, _, name = result["env_id"].rpartition(":")
+    return result.get("env_name", name), module
+
+
 def _maze_names(results: list[Result]) -> list[str]:
-    """A map's file name; with its hash, if two different maps have that name."""
-    names = [
-        (Path(r["env_id"]).name if "per" in r else r["env_id"].split(":")[-1], r.get("walls_hash"))
-        for r in results
-    ]
-    distinct = [name for name, _ in set(names)]
-    return [
-        f"{name} ({walls[:6]})" if walls and distinct.count(name) > 1 else name
-        for name, walls in names
-    ]
+    """Two that share a name are told apart."""
+    names = list(map(_maze_name, results))
+    counts = Counter(name for name, detail in set(names) if detail)
+    return [f"{name} ({detail})" if detail and counts[name] > 1 else name for name, detail in names]
 
 
 def _varying(keys: Iterable[_Key]) -> set[str]:

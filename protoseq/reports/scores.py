@@ -104,6 +104,8 @@ def final_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Tabl
         for group in some:
             runs = list(group.runs.values())
             rows.append([*_label(group), str(runs[0]["step"])])
+            if (made := max(run.get("moves_made", 0) for run in runs)) > 1.1 * runs[0]["step"]:
+                rows[-1][-1] += f" ({made} made)"
             rows[-1] += [cell(runs, name, interval) for name in names]
             rows[-1] += [_first_step(runs, interval)] if "per" in names else []
         title = "Final scores" if "per" in names else "Final returns"

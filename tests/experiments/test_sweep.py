@@ -122,6 +122,16 @@ def test_stale_runs_are_named_and_redone(edited, capsys, monkeypatch):
         assert len(list(Path().glob("out*/*/test.json"))) == 2  # the old one is set aside
 
 
+@pytest.mark.parametrize(("visible", "cards"), [("", "0011"), ("3,5", "3355")])
+def test_the_runs_are_spread_over_the_gpus(visible, cards, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    Path("card.py").write_text("import os; print(end=os.environ['CUDA_VISIBLE_DEVICES'])")
+    with pytest.raises(UserError, match="4 of 4 runs failed"):
+        sweep.main(replace(SMALL, scripts=("card.py",), seeds=(1, 2, 3, 4), workers=4))
+    assert "".join(sorted(log.read_text() for log in Path().glob("out/*/log.txt"))) == cards
+
+
 def start_sweep(script, *flags):
     command = [sys.executable, "-m", "experiments.sweep", "--scripts", script, "--seeds", "1"]
     command += ["--out", "out", "--env-ids", "8x8", *map(str, flags)]

@@ -1,20 +1,47 @@
-"""The `meta` device stands in for a GPU: it has no values, so reading one back fails."""
+"""Two things stand in for a GPU: one that computes on the CPU, and torch's `meta` device, which has
+no values, so that an update which reads one back fails. A real GPU is used too, if there is one.
+"""
 
 import inspect
+import json
+from contextlib import nullcontext
 from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
-from conftest import BOTH_PRESETS, SCRIPTS, assert_same_training, saved, tiny_args, train
+from conftest import (
+    BOTH_PRESETS,
+    SCRIPTS,
+    assert_same_training,
+    copy_of,
+    saved,
+    tiny_args,
+    tiny_flags,
+    train,
+)
+from cuda_stand_in import stand_in
+from gymnasium.spaces import Box
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import evaluate
+import gps_pretrain_decoder as pretrain
 import maze_env
+from maze_env import UserError
 
 META = torch.device("meta")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+needs_gpu = pytest.mark.usefixtures("real_gpu")
+
+
+@pytest.fixture(params=["stand-in", "real"])
+def gpu(request):
+    """A context in which there is a GPU."""
+    if request.param == "real":
+        request.getfixturevalue("real_gpu")
+    return stand_in if request.param == "stand-in" else nullcontext
 
 
 class OnMeta:
@@ -32,7 +59,7 @@ class OnDevice(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def test_the_stand_in_catches_faults():
+def test_the_meta_device_catches_faults():
     with pytest.raises(AssertionError, match="CPU in"), OnDevice():
         torch.zeros(3, device=META)[torch.tensor([0])]
     with pytest.raises(RuntimeError), OnDevice():
@@ -98,17 +125,86 @@ def test_graph_and_eager_updates_agree(preset):
         torch.testing.assert_close(eager[name], graph[name], atol=1e-3, rtol=1e-3)
 
 
-@needs_gpu
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_checkpoints_move_between_devices(name):
-    for steps, cuda in (300, True), (600, False), (900, True):
-        folder = train(name, total_timesteps=steps, cuda=cuda)
-        [replayed] = evaluate.collect(evaluate.Args((folder,), replay=True, cuda=not cuda))
-        assert replayed["step"] == steps and len(replayed["episodes"]) == 8
+SHORT = [
+    "--learning-starts",
+    "50",
+    "--val-frequency",
+    "100",
+    "--step-limit",
+    "14",
+    "--test-size",
+    "2",
+    "--val-size",
+    "2",
+]
 
 
-@needs_gpu
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_resume_on_a_gpu(name):
-    train(name, cuda=True, total_timesteps=400)
-    assert_same_training(train(name, cuda=True), train(name, cuda=True, run_dir="alone"))
+@pytest.mark.parametrize("words", [*SCRIPTS, "gps --preset paper", "gps --preset best"])
+def test_a_script_trains_resumes_on_the_other_device_replays_and_films(words, gpu):
+    name, *flags = words.split()
+    if "continuous" in name:
+        pytest.importorskip("pygame")
+    for steps, cuda in (100, True), (150, False), (200, True):
+        with gpu() if cuda else nullcontext():
+            folder = train(name, *SHORT, *flags, total_timesteps=steps, cuda=cuda)
+        stored = json.loads((folder / "test.json").read_text())
+        assert stored["device"] == ("cuda" if cuda else "cpu")
+    with gpu():
+        [same] = evaluate.collect(evaluate.Args((folder,), replay=True))
+        evaluate.main(evaluate.Args((folder,), video=Path("a.gif")))
+    [other] = evaluate.collect(evaluate.Args((folder,), replay=True, cuda=False))
+    assert (same["device"], other["device"], len(other["episodes"])) == ("cuda", "cpu", 2)
+    assert same["return"] == stored["return"] and Path("a.gif").exists()
+
+
+@pytest.mark.parametrize("name", ["gps", "dqn_her", "gps_continuous_action"])
+def test_a_resumed_run_equals_one_left_alone(name, gpu):
+    with gpu():
+        for steps, folder in (100, "run"), (200, "run"), (200, "alone"):
+            train(name, *SHORT, cuda=True, total_timesteps=steps, run_dir=folder)
+    assert_same_training("run", "alone")
+
+
+def test_the_decoder_trains(gpu):
+    with gpu():
+        pretrain.train(pretrain.Args(steps=3, balance_lengths=True, output="d.pt"))
+    assert len(maze_env.load("d.pt", "decoder")["pool"]) == 400
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        ("Policy(args, *spaces).to(device)", "Policy(args, *spaces)"),
+        ("Critic(args, *spaces).to(device)", "Critic(args, *spaces)"),
+        ("obs[None], device=device)", "obs[None])"),
+        ("nn.Buffer(torch.zeros(shape))", "torch.zeros(shape)"),
+        (".tolist()[0]", ".numpy()[0]"),
+    ],
+)
+def test_a_planted_fault_fails(fault):
+    script = copy_of("gps.py", fault)
+    with stand_in(), pytest.raises((RuntimeError, TypeError), match="same device|to numpy"):
+        script.train(script.parse_args(tiny_flags("gps", "--cuda")))
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory"), "GB, more than the cuda has"),
+        (RuntimeError("no kernel image is available\nmore"), "cannot start CUDA: no kernel.*CPU$"),
+    ],
+)
+def test_only_lack_of_memory_is_called_that(error, message, monkeypatch):
+    monkeypatch.setattr(torch, "empty", Mock(side_effect=error))
+    with pytest.raises(UserError, match=message):
+        maze_env.check_sizes(Box(0, 1, (3,)), torch.device("cuda"), 10, 1, [8])
+
+
+@pytest.mark.parametrize(("built_for", "cause"), [(None, "without CUDA"), ("13.0", "CUDA 13.0")])
+def test_a_card_that_goes_unused_is_explained(built_for, cause, monkeypatch, capsys):
+    monkeypatch.setattr("shutil.which", lambda name: name == "nvidia-smi")
+    monkeypatch.setattr(torch.version, "cuda", built_for)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    for cuda in False, True:
+        train("dqn", total_timesteps=10, cuda=cuda)
+        assert (cause in capsys.readouterr().err) == cuda

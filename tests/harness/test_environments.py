@@ -90,7 +90,7 @@ def test_an_endless_environment_gets_a_step_limit(capsys):
             "dar", "toy_envs:Habits-v0", "--test-size", 1, "--val-size", 1, *flags, ends=False
         )
         assert sum(map(len, result["episodes"][0]["plans"])) == limit
-    assert capsys.readouterr().err.count("--step-limit defaults to 1000") == 1
+    assert capsys.readouterr().out.count("1000 moves, the default of --step-limit") == 1
 
 
 @pytest.mark.parametrize(

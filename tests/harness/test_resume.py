@@ -181,8 +181,8 @@ def test_another_thread_can_save():
 
 
 def test_newer_format_is_named():
-    torch.save({"format": 3, "kind": "checkpoint"}, "a.pt")
-    with pytest.raises(UserError, match="format 3"):
+    torch.save({"format": 99, "kind": "checkpoint"}, "a.pt")
+    with pytest.raises(UserError, match="format 99"):
         maze_env.load("a.pt", "checkpoint")
 
 
