@@ -19,10 +19,12 @@ import tyro
 
 import maze_env
 from maze_env import Group, Result, Share, Table, UserError
+from mazes.errors import notes_once
 from protoseq.harness import agents
 from protoseq.reports import pairs, scores, statistics
 from protoseq.reports.groups import choose_methods, matching, unknown_method
 from protoseq.reports.results import without_episodes
+from protoseq.reports.summary import summary_tables
 
 _SHIPPED_AGENT = maze_env.DECODER_PATH.with_name("agent.pt")
 _OF_THE_RUN = ["format", "algorithm", "preset", "seed", "script", "script_hash"]
@@ -71,6 +73,8 @@ class Args:
     """around a mean over seeds: 95% by Student's t, the standard error, or 95% by bootstrap"""
     merge_versions: bool = False
     """average runs of a script even if it was edited between them"""
+    full: bool = False
+    """the scores by training step, and a test for each seed, as in the other formats"""
 
 
 # Checkpoints
@@ -220,16 +224,21 @@ def mcnemar_table(groups: list[Group], reference: str) -> Table:
 def _tables(groups: list[Group], args: Args) -> Iterator[Table]:
     if args.reference and not matching(groups, args.reference):
         raise unknown_method("--reference", args.reference, groups)
-    usual = [name for name in ("GPS", "GPS+") if matching(groups, name)]
+    usual = [name for name in ("GPS", "GPS+") if any(g.algorithm == name for g in groups)]
+    reference = args.reference or [*usual, groups[0].method][0]
     if args.columns:
         yield from scores.column_tables(groups, args.interval)
-    else:
+    elif args.full or args.format != "markdown":
         yield from scores.step_tables(groups, args.interval)
         yield from scores.final_tables(groups, args.interval)
-    yield from pairs.pair_tables(groups, args.reference or [*usual, groups[0].method][0])
+    else:
+        yield from summary_tables(groups, reference, args.interval, renamed=bool(args.methods))
+        return
+    yield from pairs.pair_tables(groups, reference)
     yield from scores.overall_tables(groups)
 
 
+@notes_once()
 def main(args: Args) -> None:
     maze_env.check_ranges(args)
     torch.set_num_threads(1)

@@ -14,19 +14,10 @@ from protoseq.harness.files import load_results
 
 
 @cache
-def _maze_hash(env_id: str, settings: tuple) -> str | None:
+def maze_hash(env_id: str, settings: tuple) -> str | None:
     with suppress(UserError, OSError):
         return maze_env.Maze(env_id, **dict(settings)).hashes()["maze_hash"]
     return None
-
-
-def _written(path: Path) -> float:
-    return path.stat().st_mtime
-
-
-def forget_files() -> None:
-    """Read the maps anew for the next sweep."""
-    _maze_hash.cache_clear()
 
 
 @dataclass
@@ -65,15 +56,16 @@ class Job:
             changed += [decoder] * (now != args["decoder_hash"])
         if "maze_hash" in stored and (args["env_id"] not in maze_env.MAZES or args["tasks"]):
             settings = maze_env.maze_settings(args) | {"slip": 0}
-            if _maze_hash(args["env_id"], tuple(settings.items())) != stored["maze_hash"]:
+            if maze_hash(args["env_id"], tuple(settings.items())) != stored["maze_hash"]:
                 changed.append(" or ".join(filter(None, [args["env_id"], args["tasks"]])))
         return changed
 
     def tidy(self) -> None:
         """Delete resume.pt, unless it is that of an extension that has begun."""
         resume, result = self.folder / "resume.pt", self.folder / "test.json"
-        if not self.keep_resume and resume.exists() and _written(resume) <= _written(result):
-            resume.unlink()
+        extending = resume.exists() and resume.stat().st_mtime > result.stat().st_mtime
+        if not self.keep_resume and not extending:
+            resume.unlink(missing_ok=True)
 
     def start(self, gpu: str | None = None) -> subprocess.Popen:
         self.gpu, env = gpu, os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})

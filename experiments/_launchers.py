@@ -19,6 +19,7 @@ from maze_env import UserError
 
 from ._jobs import Job
 
+_ARRAY_SIZE = 1000  # Slurm's default limit is 1001
 _POLL_SECONDS = 5  # between two questions to Slurm
 
 
@@ -78,7 +79,7 @@ def _queued(name: str) -> set[str] | None:
     return set(answer.stdout.split()) if answer.returncode == 0 else None
 
 
-def _executor(args: Any, name: str) -> Any:
+def _executor(args: Any, name: str, arrays: int) -> Any:
     try:
         import submitit
     except ImportError:
@@ -93,7 +94,7 @@ def _executor(args: Any, name: str) -> Any:
         gpus_per_node=args.gpus,
         mem_gb=args.memory_gb,
         slurm_partition=args.partition,
-        slurm_array_parallelism=args.workers or 256,
+        slurm_array_parallelism=max(1, (args.workers or 256) // arrays),
         slurm_signal_delay_s=min(90, 10 * args.minutes),  # the warning before the time is up
     )
     return executor
@@ -108,10 +109,13 @@ def on_submitit(jobs: list[Job], args: Any) -> Generator[tuple[Job, bool], None,
         advice = f"wait for them, or run: scancel --name {name}"
         raise UserError(f"Slurm still has jobs of a sweep in {args.out}; {advice}")
 
-    executor, waiting = _executor(args, name), {}
+    arrays = [jobs[k : k + _ARRAY_SIZE] for k in range(0, len(jobs), _ARRAY_SIZE)]
+    executor, waiting = _executor(args, name, len(arrays)), dict[str, Any]()
     try:
         try:
-            waiting = {h.job_id: (h, job) for h, job in zip(executor.submit_array(jobs), jobs)}
+            for array in arrays:
+                handles = executor.submit_array(array)
+                waiting |= {h.job_id: (h, job) for h, job in zip(handles, array)}
         except RuntimeError as error:
             raise UserError(f"Slurm refused the jobs: {' '.join(str(error).split())}") from error
         while waiting:

@@ -8,7 +8,7 @@ from tyro.conf import Positional
 import maze_env
 from maze_env import UserError
 from protoseq.reports import figures, statistics
-from protoseq.reports.comparison import compare
+from protoseq.reports.comparison import Comparison, compare
 from protoseq.reports.results import curve
 
 from ._findings import PARTS, by_slip, lead_parts
@@ -56,6 +56,14 @@ def difference(
             axes.set(xlim=0, ylim=(-1, 1))
 
 
+def on_one_maze(paths: tuple[Path, ...], env_id: str) -> tuple[Comparison, dict[str, list]]:
+    found, name = compare(read(paths)), Path(env_id).name
+    played = {method: runs for method in found.methods if (runs := found.runs(name, method))}
+    if not played or "example" not in found.on(name)[0]:
+        raise UserError(f"there is no run on {name}; --env-id can be {', '.join(found.mazes)}")
+    return found, played
+
+
 def failures(
     paths: Positional[tuple[Path, ...]] = (
         _RESULTS / "lead.runs.jsonl",
@@ -71,10 +79,7 @@ def failures(
         env_id: the maze, or the map file, that the runs were trained on
         out: the picture to write
     """
-    found, name = compare(read(paths)), Path(env_id).name
-    played = {method: runs for method in found.methods if (runs := found.runs(name, method))}
-    if not played:
-        raise UserError(f"there is no run on {name}; --env-id can be {', '.join(found.mazes)}")
+    found, played = on_one_maze(paths, env_id)
     with _panels(out, len(played), 4, (2.4, 2.5), found.caveat) as panels:
         for (method, runs), axes in zip(played.items(), panels):
             maze = maze_env.Maze(env_id, **maze_env.maze_settings(runs[0]["args"]))

@@ -14,7 +14,7 @@ from protoseq import gps_pretrain_decoder as vae  # type: ignore[attr-defined]
 from protoseq.reports import figures, statistics
 from protoseq.reports.comparison import compare
 
-from ._plot_findings import difference, failures, lead, slip
+from ._plot_findings import difference, failures, lead, on_one_maze, slip
 from ._plot_tabular import tabular, worlds
 from ._pool import outside_pool, read
 
@@ -31,6 +31,10 @@ def curves(
     methods: tuple[str, ...] = (),
     interval: statistics.Interval = "t",
     merge_versions: bool = False,
+    title: str | None = None,
+    size: tuple[float, float] = (3.7, 2.7),
+    xlim: tuple[float, float] | None = None,
+    ylim: tuple[float, float] | None = None,
 ) -> None:
     """A logged score during training: the mean over the seeds, and its interval.
 
@@ -41,6 +45,10 @@ def curves(
         methods: the methods to show, in order; "GPS (tau=0.01)=Ours" renames one
         interval: 95% by Student's t, the standard error, or 95% by bootstrap
         merge_versions: average runs of a script even if it was edited between them
+        title: above the panels (default: what the bands are)
+        size: the width and height of a panel, in inches
+        xlim: the ends of the horizontal axis, in thousands of moves
+        ylim: the ends of the vertical axis (default: those of the seeds' values)
     """
     found = compare(read(paths), methods, merge_versions)
     if not found.methods:
@@ -50,7 +58,12 @@ def curves(
         for maze in found.mazes
         if (trained := {m: seeds for m in found.methods if (seeds := found.runs(maze, m))})
     }
-    figures.draw_curves(runs, found.methods, out, score, interval, found.caveat)
+    if min(size) <= 0:
+        raise UserError("--size takes a width and a height above 0")
+    usual = f"Mean over the seeds, with its {statistics.INTERVALS[interval]}"
+    title = _text(usual if title is None else title) + found.caveat
+    limits = {"xlim": xlim, "ylim": ylim}
+    figures.draw_curves(runs, found.methods, out, score, interval, title, size, limits)
 
 
 def mazes(out: Path = _FIGURES / "mazes.png") -> None:
@@ -79,10 +92,8 @@ def episodes(
         env_id: the maze, or the map file, that the runs were trained on
         out: the picture to write
     """
-    found, name = compare(read(paths)), Path(env_id).name
-    played = {method: runs[0] for method in found.methods if (runs := found.runs(name, method))}
-    if not played or "example" not in next(iter(played.values())):
-        raise UserError(f"there is no run on {name}; --env-id can be {', '.join(found.mazes)}")
+    found, seeds = on_one_maze(paths, env_id)
+    played = {method: runs[0] for method, runs in seeds.items()}
     maze = maze_env.Maze(env_id)
     if any("seed" in run["example"] for run in played.values()):
         raise UserError("these runs slip or have wrappers; film one with evaluate.py --video")

@@ -20,8 +20,17 @@ from tqdm import tqdm
 import maze_env
 from maze_env import Count, Natural, UserError
 
-from ._jobs import Job, forget_files
+from ._jobs import Job, maze_hash
 from ._launchers import on_cores, on_submitit, signals_interrupt
+
+_TEXT_FLAGS = {
+    "exp-name",
+    "tasks",
+    "wall-symbols",
+    "decoder-path",
+    "wandb-project-name",
+    "wandb-entity",
+}
 
 
 @dataclass
@@ -67,6 +76,8 @@ def _choices(entry: str) -> list[list[str]]:
     if not name or not all(values):
         raise UserError(f"--grid takes flag=value,value,..., not {entry!r}")
     switches = {"true": [f"--{name}"], "false": [f"--no-{name}"]}
+    if name in _TEXT_FLAGS:
+        switches = {}
     return [switches.get(value.lower()) or [f"--{name}", *_value(name, value)] for value in values]
 
 
@@ -83,7 +94,7 @@ def _value(name: str, text: str) -> list[str]:
     if name == "env-kwargs" and not text.startswith("{"):
         return re.split(r"\s+(?=\w+=)", text)
     are_numbers = all(re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", word) for word in text.split())
-    return text.split() if are_numbers and name != "exp-name" else [text]
+    return text.split() if are_numbers and name not in _TEXT_FLAGS else [text]
 
 
 def _words(text: str) -> list[str]:
@@ -153,7 +164,7 @@ def folders(args: Args) -> list[Path]:
 
 def _settle_stale(jobs: list[Job], args: Args) -> list[Job]:
     """Name the runs that today's files would not give. Return those that are to be done again."""
-    forget_files()
+    maze_hash.cache_clear()  # the maps may have changed since the last sweep
     stale = [(job, files) for job in jobs if (files := job.edited())]
     for job, files in stale:
         maze_env.note(f"{job.folder} is stale: {' and '.join(files)} changed since")

@@ -79,10 +79,8 @@ def _maze_tables(found: Comparison) -> list[Table]:
         return statistics.mean_and_interval(shares, 2, share=True)
 
     def wins(maze: str, method: str) -> str:
-        first, second = found.groups.get((maze, reference)), found.groups[maze, method]
-        counts = [counts for *_, counts in pairs.paired_counts(first, second)] if first else []
-        leads = [b > c for _, b, c, _ in counts if statistics.mcnemar_test(b, c)[2] < 0.05]
-        return f"{sum(leads)} : {len(leads) - sum(leads)}" if counts else "–"
+        first = found.groups.get((maze, reference))
+        return pairs.wins(first, found.groups[maze, method]) if first else "–"
 
     table, methods = found.table, found.methods
     reference, *others = everything = methods + found.controls

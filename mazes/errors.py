@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import gymnasium
 
+_said: list[set[str]] = []  # within `notes_once`
 _PLUMBING = "gymnasium.core", "gymnasium.wrappers", "protoseq.harness"
 
 
@@ -16,7 +17,19 @@ class UserError(ValueError):
 
 
 def note(message: str) -> None:
-    print(f"note: {message}", file=sys.stderr)
+    if not any(message in said for said in _said):
+        print(f"note: {message}", file=sys.stderr)
+    for said in _said:
+        said.add(message)
+
+
+@contextmanager
+def notes_once() -> Iterator[None]:
+    _said.append(set())
+    try:
+        yield
+    finally:
+        _said.pop()
 
 
 def raised_by_environment(error: BaseException) -> bool:

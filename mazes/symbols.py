@@ -81,6 +81,7 @@ def _array(path: str | Path) -> Symbols:
 
 
 def _text(text: str) -> Symbols:
+    text = re.sub(r"(?m)^ *(```|~~~)\w* *$", "", text)  # a Markdown fence; its lines still count
     if re.match(r"\s*(\{|\[\s*[\[\"'])", text):
         return _json(text)
     lines = {f"line {number}": line for number, line in enumerate(text.splitlines(), 1)}

@@ -99,7 +99,7 @@ def test_the_table_of_skips_is_the_stored_one():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for link in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")):
+    for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / link).exists(), link
 
 

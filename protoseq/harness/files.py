@@ -21,6 +21,10 @@ from .errors import ctrl_c_afterwards
 from .upgrade import FORMAT, upgrade
 
 
+class InUse(UserError):
+    """The file is as it was, and a later attempt may succeed."""
+
+
 def lock(folder: Path) -> IO[str]:
     """Keep other processes out of a run's folder, until the returned file is closed."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -60,7 +64,12 @@ def replacing(path: str | Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
+        for _ in range(20):  # Windows refuses while another program reads the file
+            with suppress(PermissionError):
+                temporary.replace(path)
+                return
+            time.sleep(0.05)
+        raise InUse(f"cannot write {path}: another program has it open, or it is read-only")
     except (OSError, RuntimeError) as error:  # torch.save wraps a full disk in a RuntimeError
         cause = error if isinstance(error, OSError) else error.__context__ or error
         raise UserError(f"cannot write {path}: {cause}") from error

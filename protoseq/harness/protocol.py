@@ -6,6 +6,7 @@ import json
 import math
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -146,11 +147,16 @@ class Run:
         return (step - self._first[0]) / (time.perf_counter() - self._first[1])
 
     def log_episodes(self, step: int, lengths: Sequence[int], writer: "SummaryWriter") -> None:
-        """CleanRL's charts, as means of the last 100 episodes; and the latest one's `lengths`."""
+        """CleanRL's charts, as means of the last 100 episodes; and the moves per decision, of
+        the policy in its latest validation and of the latest episode, whose `lengths` are given.
+        """
         for name in "return", "length":
             recent = self._env.get_wrapper_attr(f"{name}_queue")
             writer.add_scalar(f"charts/episodic_{name}", fmean(recent), step)
-        writer.add_scalar("charts/sequence_length", fmean(lengths), step)
+        validated = [e for e in self._history if e["split"] == "val" and "moves_per_decision" in e]
+        if validated:
+            writer.add_scalar("charts/sequence_length", validated[-1]["moves_per_decision"], step)
+        writer.add_scalar("charts/exploring_sequence_length", fmean(lengths), step)
         writer.add_scalar("charts/SPS", self.steps_per_second(step), step)
 
     def end_episode(self, step: int, losses: Mapping[str, Any], writer: "SummaryWriter") -> None:
@@ -177,6 +183,7 @@ class Run:
             self._evaluate(self._due(step), writer)
             writer.flush()
             self._save(step)
+            self._write_best()
             self._result = self._write_result(step)
             if step > 1.1 * self.total_timesteps:
                 note(f"episodes are played whole, so this run made {step} moves")
@@ -229,7 +236,8 @@ class Run:
                 weights = {k: v.to("cpu", copy=True) for k, v in self._policy.state_dict().items()}
                 self._best = {"step": mark, "merit": merit, "policy": weights}
                 self._best["statistics"] = self._statistics
-                self._write_best()
+                with suppress(files.InUse):  # `finish` writes it again
+                    self._write_best()
             if mark % self._args.test_frequency == 0 or mark == self.total_timesteps:
                 self._record(mark, "test", self._test(), writer)
             self._evaluated = mark
@@ -268,7 +276,10 @@ class Run:
             "best": self._best,
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
         }
-        files.save(self.dir / "resume.pt", "resume", {**self._header, **state})
+        try:
+            files.save(self.dir / "resume.pt", "resume", {**self._header, **state})
+        except files.InUse as error:
+            note(f"{error}; the run goes on without this save")
         self._saved = time.perf_counter()
 
 

@@ -1,5 +1,6 @@
 """Groups arranged by maze and method. Each table with a column per method comes from here."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,8 +24,11 @@ class Comparison(NamedTuple):
         group = self.groups.get((maze, method))
         return list(group.runs.values()) if group else []
 
+    def on(self, maze: str) -> list[Result]:
+        return [run for method in self.methods + self.controls for run in self.runs(maze, method)]
+
     def everything(self) -> list[Result]:
-        return [run for group in self.groups.values() for run in group.runs.values()]
+        return [run for maze in self.mazes for run in self.on(maze)]
 
     def table(self, title: str, methods: list[str], cell: Callable[[str, str], str]) -> Table:
         """A row for each maze. `cell` takes a maze and a method that ran on it."""
@@ -56,14 +60,27 @@ def arrange(groups: list[Group], labels: list[str], order: Sequence[str] = ()) -
     )
 
 
+def short_names(groups: list[Group], renamed: bool = False) -> list[str]:
+    """The labels of their experiment; or else their names without the run's length and the preset,
+    as far as those are not needed to tell the methods on a maze apart.
+    """
+    length = r" \(total_timesteps=\d+\)|total_timesteps=\d+, |, total_timesteps=\d+"
+    choices: list[list[Any]] = [] if renamed else [[group.first.get("label") for group in groups]]
+    for names in [group.method for group in groups], names_of(groups):
+        choices.append([re.sub(length, "", name) for name in names])
+    for names in choices:
+        if None not in names and len({(g.maze, n) for g, n in zip(groups, names)}) == len(groups):
+            return names
+    return names_of(groups)
+
+
 def compare(
     results: list[Result], methods: Sequence[str] = (), merge_versions: bool = False
 ) -> Comparison:
     """Methods keep the labels and the order of their experiment, unless two would share a label."""
     groups = choose_methods(group_results(results, merge_versions), methods)
-    labels: list[Any] = [group.method if methods else group.first.get("label") for group in groups]
-    if None in labels or len({(g.maze, label) for g, label in zip(groups, labels)}) < len(groups):
-        labels = names_of(groups)
+    labelled = not methods and all("label" in group.first for group in groups)
+    labels = short_names(groups) if labelled else names_of(groups)
     label_of = {id(group.first): label for group, label in zip(groups, labels)}
     as_given = [label_of[id(result)] for result in results if id(result) in label_of]
     return arrange(groups, labels, () if methods else as_given)

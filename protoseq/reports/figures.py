@@ -13,7 +13,7 @@ from protoseq.harness.files import replacing
 
 from .results import Result, curve
 from .scores import SCORES
-from .statistics import INTERVALS, Interval, bounds
+from .statistics import Interval, bounds
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 _COLOURS = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000"]
@@ -85,14 +85,14 @@ def _logged(run: Result, tag: str) -> dict[int, float]:
 
 
 def band(runs: list[Result], tag: str, interval: Interval = "t") -> tuple[np.ndarray, ...]:
-    """The steps at which every seed has a value, and there the mean and its interval's ends."""
+    """The steps at which every seed has a value, and there their mean, its ends, and each."""
     seeds = [_logged(run, tag) for run in runs]
     steps = sorted(set(seeds[0]).intersection(*seeds))
     values = np.array([[each[step] for step in steps] for each in seeds])
     low, high = bounds(values, interval)
     if (score := SCORES.get(tag.partition("/")[2])) and score.share:
         low, high = low.clip(0, 1), high.clip(0, 1)
-    return np.array(steps), values.mean(0), low, high
+    return np.array(steps), values.mean(0), low, high, values
 
 
 def draw_curves(
@@ -101,26 +101,32 @@ def draw_curves(
     out: Path,
     score: str | None,
     interval: Interval,
-    caveat: str,
+    title: str,
+    size: tuple[float, float],
+    limits: dict[str, Any],
 ) -> None:
     """`runs` are by maze and by method. Without a `score`, each maze shows its main one."""
-    title = f"Mean over the seeds, with its {INTERVALS[interval]}{caveat}"
-    with panels(out, len(runs), 3, (3.7, 2.7), title) as made:
+    with panels(out, len(runs), 3, size, title) as made:
         for (maze, by_method), axes in zip(runs.items(), made):
             tag = score or ("asr" if "per" in next(iter(by_method.values()))[0] else "return")
             split, name = tag.split("/", 1) if "/" in tag else ("val", tag.lower())
+            seen = []
             for method, seeds in by_method.items():
-                steps, mean, low, high = band(seeds, f"{split}/{name}", interval)
+                steps, mean, low, high, every = band(seeds, f"{split}/{name}", interval)
                 if len(steps):
                     look = style(methods.index(method))
                     marker = "o" if len(steps) < 4 else ""
                     axes.plot(steps / 1000, mean, label=literal(method), marker=marker, **look)
                     axes.fill_between(steps / 1000, low, high, fc=look["color"], alpha=0.13)
+                    seen += [every.min(), every.max()]
+            if seen and (margin := (max(seen) - min(seen)) / 20):  # few seeds' band is far wider
+                axes.set(ylim=(min(seen) - margin, max(seen) + margin))
             known = split in _SPLITS and name in SCORES
             label = f"{_SPLITS[split]}: {SCORES[name].title}" if known else tag
             axes.set(title=literal(maze), xlabel="Thousand moves", ylabel=literal(label), xlim=0)
             if known and SCORES[name].share:
                 axes.set(ylim=(0, 1.02))
+            axes.set(**{key: ends for key, ends in limits.items() if ends})
         if not any(axes.lines for axes in made):
             some = "val/asr, train/per, test/return, charts/episodic_return, losses/td_loss"
             raise UserError(

@@ -1,5 +1,6 @@
 """Group the runs that differ in nothing but their seed, and name what tells the groups apart."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -145,6 +146,13 @@ def group_results(results: list[Result], merge_versions: bool = False) -> list[G
     return sorted(groups, key=lambda g: (order.get(g.maze, len(order)), g.maze, g.preset, g.method))
 
 
+def _by_these_flags(group: Group, name: str) -> str:
+    """The group's name, were it told by just the flags that stand in `name`."""
+    flags = re.findall(r"(?:\(|, )(\w+)=", name)
+    values = [f"{flag}={group.first['args'].get(flag)}" for flag in flags]
+    return f"{group.algorithm} ({', '.join(values)})"
+
+
 def matching(groups: list[Group], name: str) -> list[Group]:
     """On each maze, the groups with this name; or else this label, algorithm or experiment name."""
     found: dict[str, list[Group]] = {}
@@ -154,6 +162,7 @@ def matching(groups: list[Group], name: str) -> list[Group]:
         lambda group: "" if "replay" in group.first else group.algorithm,
         lambda group: group.algorithm,
         lambda group: str(group.first["args"].get("exp_name")),
+        lambda group: _by_these_flags(group, name),
     ):
         done = set(found)
         for group in groups:
@@ -164,7 +173,7 @@ def matching(groups: list[Group], name: str) -> list[Group]:
 
 def unknown_method(flag: str, name: str, groups: list[Group]) -> UserError:
     names = sorted({name for group in groups for name in (group.algorithm, group.method)})
-    return UserError(f"{flag} {name} is none of {'; '.join(names[:20])}")
+    return UserError(f"{flag} {' '.join(name.split())} is none of {'; '.join(names[:20])}")
 
 
 def choose_methods(groups: list[Group], methods: Sequence[str]) -> list[Group]:

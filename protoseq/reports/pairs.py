@@ -64,6 +64,20 @@ def _comparisons(groups: list[Group], reference: str) -> Iterator[tuple[list[str
                     yield [maze, names[id(first)], names[id(second)], seeds], a, b
 
 
+def wins(first: Group, second: Group) -> str:
+    """The seeds on which each of the two is ahead with a p below 0.05, as 'first : second'."""
+    leads = []
+    for a, b in (pairs := _pairs(first, second)):
+        if "successes" in a and "successes" in b:
+            _, only_a, only_b, _ = _counts(a, b)
+            lead, p = only_a - only_b, mcnemar_test(only_a, only_b)[2]
+        else:
+            differences = np.subtract(a["returns"], b["returns"])
+            lead, p = differences.mean(), wilcoxon_test(differences)
+        leads += [lead > 0] if p < 0.05 else []
+    return f"{sum(leads)} : {len(leads) - sum(leads)}" if pairs else "–"
+
+
 def _with_holm(rows: list[list[str]], ps: list[float]) -> list[list[str]]:
     return [[*row, f"{p:.3g}", f"{q:.3g}"] for row, p, q in zip(rows, ps, holm(ps), strict=True)]
 

@@ -3,11 +3,12 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mazes import UserError, digest, note
-from protoseq.harness.files import load_results, replacing
+from protoseq.harness.files import load, load_results, replacing
 
 Result = dict[str, Any]  # the content of a test.json, or of a line of an export
 _EXPORT_SUFFIX = ".runs.jsonl"
@@ -44,7 +45,12 @@ def find_results(paths: Iterable[Path]) -> Iterator[Path]:
 
 def read_results(path: Path) -> list[Result]:
     """The one result of a test.json, or the many of an export."""
-    results = load_results(Path(path))
+    results = load_results(path := Path(path))
+    if path.name == "test.json" and path.with_name("resume.pt").exists():
+        with suppress(UserError):
+            wanted = load(path.with_name("best.pt"), "checkpoint")["args"]["total_timesteps"]
+            if wanted > (step := results[0]["step"]):
+                note(f"{path.parent} is unfinished: its score is of step {step}, not {wanted}")
     try:
         return [add_outcomes(result) | {"source": str(path)} for result in results]
     except (LookupError, TypeError) as error:

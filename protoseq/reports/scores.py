@@ -37,7 +37,7 @@ def _scores_of(group: Group) -> list[str]:
     return ["return", "moves_per_decision", *["asr"] * any("asr" in r for r in group.runs.values())]
 
 
-def _kinds(groups: list[Group]) -> Iterator[tuple[list[Group], list[str], list[str]]]:
+def kinds(groups: list[Group]) -> Iterator[tuple[list[Group], list[str], list[str]]]:
     """The groups on mazes, then the others: each with their scores and their first columns."""
     for place, on_maze in ("Maze", True), ("Environment", False):
         if some := [group for group in groups if ("per" in group.first) == on_maze]:
@@ -58,6 +58,11 @@ def cell(runs: list[Result], name: str, interval: Interval = "t") -> str:
     return mean_and_interval(values, SCORES[name].digits, interval, SCORES[name].share)
 
 
+def moves_of(run: Result) -> int:
+    """The run's length; or its true count, if its last episode took it over a tenth further."""
+    return run["moves_made"] if run.get("moves_made", 0) > 1.1 * run["step"] else run["step"]
+
+
 def _label(group: Group) -> list[str]:
     return [group.maze, group.method, group.preset, " ".join(map(str, group.runs))]
 
@@ -68,7 +73,7 @@ def _method(interval: Interval) -> str:
 
 def step_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Table]:
     """The paper's Table 2."""
-    for some, (name, *_), header in _kinds(groups):
+    for some, (name, *_), header in kinds(groups):
         curves = [
             [curve(run, name, "test") | {run["step"]: run[name]} for run in group.runs.values()]
             for group in some
@@ -97,15 +102,13 @@ def _first_step(runs: list[Result], interval: Interval) -> str:
 
 def final_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Table]:
     """The paper's Table 3, with the final ASR."""
-    for some, names, header in _kinds(groups):
+    for some, names, header in kinds(groups):
         header += ["Steps", *(SCORES[name].title for name in names)]
         header += ["First step with validation ASR > 0.9"] * ("per" in names)
         rows = []
         for group in some:
             runs = list(group.runs.values())
-            rows.append([*_label(group), str(runs[0]["step"])])
-            if (made := max(run.get("moves_made", 0) for run in runs)) > 1.1 * runs[0]["step"]:
-                rows[-1][-1] += f" ({made} made)"
+            rows.append([*_label(group), str(max(map(moves_of, runs)))])
             rows[-1] += [cell(runs, name, interval) for name in names]
             rows[-1] += [_first_step(runs, interval)] if "per" in names else []
         title = "Final scores" if "per" in names else "Final returns"
@@ -113,18 +116,21 @@ def final_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Tabl
 
 
 def _ranked(found: Comparison, name: str, interval: Interval, maze: str, method: str) -> str:
-    """A cell, in bold if no method on this maze has a better mean."""
+    """A cell, in bold if all methods on this maze had the same test, and none a better mean."""
     score, means = SCORES[name], {}
     for each in found.methods + found.controls:
         if values := known(found.runs(maze, each), name):
             means[each] = score.best * round(fmean(values), score.digits)
     text = cell(found.runs(maze, method), name, interval)
+    if len({run["task_hash"] for run in found.on(maze)}) > 1:
+        note(f"the methods on {maze} played different tasks, and are not ranked")
+        return text
     return Bold(text) if method in means and means[method] == max(means.values()) else text
 
 
 def column_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Table]:
     """A table for each score, with a column for each method and the best of each row in bold."""
-    for some, names, _ in _kinds(groups):
+    for some, names, _ in kinds(groups):
         found, methods = arrange(some, names_of(some)), list(dict.fromkeys(names_of(some)))
         presets = ", ".join(dict.fromkeys(group.preset for group in some))
         for name in names:
@@ -135,7 +141,7 @@ def column_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Tab
 
 def overall_tables(groups: list[Group]) -> Iterator[Table]:
     """The interquartile mean across mazes or environments, of the methods that ran on all."""
-    for some, names, (place, *_) in _kinds(groups):
+    for some, names, (place, *_) in kinds(groups):
         found, methods = arrange(some, names_of(some)), list(dict.fromkeys(names_of(some)))
         if len(found.mazes) < 2:
             continue
@@ -147,20 +153,19 @@ def overall_tables(groups: list[Group]) -> Iterator[Table]:
         title += ", with its 95% stratified bootstrap interval"
         if "return" in names:
             title += "; returns run from 0, the worst run here, to 1, the best"
-        rows = [[each, *(_overall(found, each, name) for name in names)] for each in whole]
+        rows = [[each, *(overall(found, each, name) for name in names)] for each in whole]
         yield Table(title, ["Method", *(SCORES[name].title for name in names)], rows)
 
 
-def _overall(found: Comparison, method: str, name: str) -> str:
+def overall(found: Comparison, method: str, name: str) -> str:
     strata = []
     for maze in found.mazes:
         values = known(found.runs(maze, method), name)
         if name == "return":  # those of different environments cannot be pooled as they are
-            runs = [
-                run for each in found.methods + found.controls for run in found.runs(maze, each)
-            ]
-            low, high = min(known(runs, name)), max(known(runs, name))
+            low, high = min(known(found.on(maze), name)), max(known(found.on(maze), name))
             values = [(x - low) / (high - low) if high > low else 1.0 for x in values]
         strata.append(values)
+    if not all(strata):
+        return "–"
     text = "{0:.{3}f} [{1:.{3}f}, {2:.{3}f}]"
-    return text.format(*interquartile_mean(strata), SCORES[name].digits) if all(strata) else "–"
+    return text.format(*interquartile_mean(strata), SCORES[name].digits).replace(" [nan, nan]", "")

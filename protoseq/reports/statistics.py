@@ -58,16 +58,22 @@ def mean_and_interval(
 
 
 def interquartile_mean(strata: Sequence[Sequence[float]]) -> tuple[float, float, float]:
-    """The mean of the middle half of all scores, and its 95% interval.
+    """The mean of the middle half of all scores, and its 95% interval; NaN if one has a lone seed.
 
-    The bootstrap draws the seeds of each stratum anew, so every maze keeps its weight.
+    Each stratum weighs the same, and the bootstrap draws its seeds anew. With equal numbers of
+    seeds this is rliable's, which cuts off a whole number of scores.
     """
-    from scipy.stats import trim_mean
+    weights = np.concatenate([np.full(len(each), 1 / len(each) / len(strata)) for each in strata])
+    cut = len(weights) // 4 / len(weights)
+
+    def middle(scores: np.ndarray) -> np.ndarray:
+        above = weights[scores.argsort(-1)].cumsum(-1).clip(cut, 1 - cut)
+        return (np.sort(scores) * np.diff(above, prepend=cut)).sum(-1) / (1 - 2 * cut)
 
     rng = np.random.default_rng(0)
     draws = np.hstack([rng.choice(scores, (_RESAMPLES, len(scores))) for scores in strata])
-    low, high = np.percentile(trim_mean(draws, 0.25, axis=1), [2.5, 97.5])
-    return float(trim_mean(np.concatenate(strata), 0.25)), low, high
+    ends = np.percentile(middle(draws), [2.5, 97.5]) if min(map(len, strata)) > 1 else [np.nan] * 2
+    return float(middle(np.concatenate(strata))), ends[0], ends[1]
 
 
 @cache
@@ -83,10 +89,19 @@ def mcnemar_test(b: int, c: int) -> tuple[float, float, float]:
 
 
 def wilcoxon_test(differences: np.ndarray) -> float:
-    """The p of Wilcoxon's signed-rank test."""
-    from scipy.stats import wilcoxon
+    """The p of Wilcoxon's signed-rank test: exact for up to 200 differences, even if they tie."""
+    from scipy.stats import rankdata, wilcoxon
 
-    return float(wilcoxon(differences).pvalue) if differences.any() else 1.0
+    differences = differences.round(9)  # sums of the same rewards may differ in their last digits
+    differences = differences[differences != 0]
+    if len(differences) > 200:
+        return float(wilcoxon(differences).pvalue)
+    ranks = (2 * rankdata(abs(differences))).astype(int)  # doubled, since ties give halves
+    chances = np.ones(1)  # of each sum of the positive ranks
+    for rank in ranks:
+        chances = (np.pad(chances, (0, rank)) + np.pad(chances, (rank, 0))) / 2
+    lesser = min(ranks[differences > 0].sum(), ranks[differences < 0].sum())
+    return min(1.0, 2 * float(chances[: lesser + 1].sum()))
 
 
 def holm(ps: Sequence[float]) -> list[float]:

@@ -38,9 +38,9 @@ class Table(NamedTuple):
     rows: list[list[str]]
 
     def render(self, style: Style = "markdown") -> str:
-        rows = [self.header, *self.rows]
+        title, rows = " ".join(self.title.split()), [self.header, *self.rows]
         lines = [[type(cell)(" ".join(cell.split())) for cell in row] for row in rows]
-        return {"markdown": _markdown, "csv": _csv, "latex": _latex}[style](self.title, lines)
+        return {"markdown": _markdown, "csv": _csv, "latex": _latex}[style](title, lines)
 
 
 def _markdown(title: str, lines: list[list[str]]) -> str:

@@ -146,7 +146,7 @@ def test_hindsight_figures_carry_their_caveat(algorithm):
 
 
 def test_the_band_is_students_interval():
-    _, mean, low, high = band([result("GPS", 1, 0, [asr]) for asr in (0.4, 0.5, 0.6)], "val/asr")
+    _, mean, low, high, _ = band([result("GPS", 1, 0, [asr]) for asr in (0.4, 0.5, 0.6)], "val/asr")
     half = 4.303 * 0.1 / 3**0.5
     assert [*low, *mean, *high] == pytest.approx([0.5 - half, 0.5, 0.5 + half], abs=1e-3)
 
@@ -248,3 +248,15 @@ def test_the_control_sees_the_encodings_and_replays(monkeypatch):
     seen = agent.policy.q_values(torch.tensor(obs)[None])[0]
     expected = import_module("gps").positional_encoding((8, 8), 128)[[10, 43]].flatten()
     assert len(seen) == 64 * 5 * 5 + 256 and torch.equal(seen[-256:], expected)
+
+
+def test_the_axis_keeps_to_the_seeds_unless_it_is_given(monkeypatch):
+    runs = [result("GPS", seed, 0, [0]) | {"format": 1} for seed in (1, 2)]
+    for run, value in zip(runs, (100, 500)):
+        run["history"] = [{"step": 10, "split": "val", "return": value}]
+    path, figures = maze_env.export_results(runs, Path("a")), saved_figures(monkeypatch)
+    plot.curves((path,), score="return")
+    plot.curves((path,), score="return", title="$1 or $2", size=(6, 3), xlim=(0, 9), ylim=(0, 600))
+    usual, given = (figure.axes[0] for figure in figures)
+    assert (usual.get_ylim(), given.get_ylim(), given.get_xlim()) == ((80, 520), (0, 600), (0, 9))
+    assert (figures[1].get_figwidth(), figures[1].get_suptitle()) == (6, r"\$1 or \$2")

@@ -8,6 +8,7 @@ import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from conftest import ROOT, copy_of
@@ -93,6 +94,7 @@ def test_failures_are_listed_with_their_logs(launcher, capsys, monkeypatch):
     [
         ("exp-name=my run,it's,'a, b',#1", [["my run"], ["it's"], ["a, b"], ["#1"]]),
         ('exp-name=say "hi",C:\\new', [['say "hi"'], ["C:\\new"]]),
+        ("exp-name=true,1 2", [["true"], ["1 2"]]),
         ("layers=512 32,8", [["512", "32"], ["8"]]),
         ("env-kwargs=a=1 b=[1, 2],a=x y", [["a=1", "b=[1, 2]"], ["a=x y"]]),
     ],
@@ -130,6 +132,14 @@ def test_the_runs_are_spread_over_the_gpus(visible, cards, monkeypatch):
     with pytest.raises(UserError, match="4 of 4 runs failed"):
         sweep.main(replace(SMALL, scripts=("card.py",), seeds=(1, 2, 3, 4), workers=4))
     assert "".join(sorted(log.read_text() for log in Path().glob("out/*/log.txt"))) == cards
+
+
+def test_no_array_is_larger_than_slurm_allows(monkeypatch):
+    sizes, executor = [], Mock()
+    executor.submit_array = lambda jobs: sizes.append(len(jobs)) or []
+    monkeypatch.setattr(_launchers, "_executor", lambda *_: executor)
+    list(_launchers.on_submitit([None] * 2001, replace(SMALL, launcher="submitit-local")))
+    assert sizes == [1000, 1000, 1]
 
 
 def start_sweep(script, *flags):

@@ -218,3 +218,28 @@ def test_make_fills_in_the_run_length():
         assert isinstance(maze_env.make(args), gymnasium.Env)
         lengths.append(args.total_timesteps)
     assert lengths == [100_000, 300_000, 1_000_000, 1_500_000]
+
+
+@every_script
+def test_the_action_space_is_seeded_and_the_environment_is_closed(name, monkeypatch):
+    script, drawn, closed = import_module(name), [], []
+    play_episode = script.play_episode
+
+    def spy(env, *rest):
+        drawn.append(str([env.action_space.sample() for _ in range(20)]))
+        env.unwrapped.close = lambda: closed.append(True)
+        return play_episode(env, *rest)
+
+    monkeypatch.setattr(script, "play_episode", spy)
+    for folder in "ab":
+        train(name, total_timesteps=1, run_dir=folder)
+    assert drawn[0] == drawn[1] and len(closed) == 2
+
+
+def test_the_charts_show_epsilon_and_the_policys_own_sequences():
+    folder = train("gps", total_timesteps=1000, exploration_steps=10**6, val_frequency=800)
+    log = EventAccumulator(str(folder)).Reload()
+    validated = next(e for e in result(folder)["history"] if e["split"] == "val")
+    assert log.Scalars("charts/epsilon")[0].value == pytest.approx(0.9991, abs=1e-4)
+    length = log.Scalars("charts/sequence_length")[0].value
+    assert length == pytest.approx(validated["moves_per_decision"])

@@ -237,3 +237,18 @@ def test_a_truncated_result_is_written_again():
     before = outcome(train("gps"))
     Path("run/test.json").write_bytes(Path("run/test.json").read_bytes()[:500])
     assert outcome(train("gps")) == before
+
+
+def test_a_run_outlives_a_program_that_holds_its_files_open(monkeypatch):
+    """Windows refuses to replace a file while it is being read."""
+    replace, refusals = Path.replace, iter(range(100))
+
+    def on_windows(path, target):
+        if Path(target).suffix == ".pt" and next(refusals, None) is not None:
+            raise PermissionError(13, "Access is denied")
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", on_windows)
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    assert outcome(train("dqn", save_seconds=0))["best_step"] == torch.load("run/best.pt")["step"]
+    assert next(refusals, None) is None

@@ -48,6 +48,7 @@ SAVED = {
     "clean": lambda text: text,
     "windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "blank lines": lambda text: "\n" + text.replace("\n", "\n\n"),
+    "in a fence": lambda text: f"```text\n{text}```\n",
     "no final newline": lambda text: text[:-1],
     "trailing spaces": lambda text: text.replace("\n", "  \n"),
 }

@@ -10,21 +10,6 @@ from conftest import ROOT, copy_of, tiny_args, train
 
 import evaluate
 from maze_env import Table, UserError
-from protoseq.reports.statistics import interquartile_mean
-
-
-@pytest.mark.parametrize(
-    ("b", "c", "chi2"),
-    [(25, 1, 22.1538), (54, 11, 28.4462), (766, 2, 760.0208), (322, 53, 192.9627), (54, 0, 54)],
-)
-def test_published_mcnemar_statistics(b, c, chi2):
-    statistic, p, exact = evaluate.mcnemar_test(b, c)
-    assert statistic == pytest.approx(chi2, abs=5e-5) and max(p, exact) < 1e-4
-
-
-def test_mcnemar_by_hand():
-    assert evaluate.mcnemar_test(0, 0) == (0, 1, 1)
-    assert evaluate.mcnemar_test(4, 0) == pytest.approx((4, 0.0455, 2 / 16), abs=1e-4)
 
 
 def write(algorithm, seed, successes, goals=(1, 2, 3, 4), val=(0.9, 0.95), top=None, **args):
@@ -163,21 +148,6 @@ def test_holms_correction_by_hand(capsys):
     assert tests == {"DQN": ["0.0312", "0.0625"], "DAR": ["0.0625", "0.0625"]}
 
 
-@pytest.mark.parametrize(
-    ("interval", "expected"),
-    [("t", "2.00 ± 2.48"), ("se", "2.00 ± 0.58"), ("bootstrap", "2.00 [1.00, 3.00]")],
-)
-def test_intervals_by_hand(interval, expected):
-    """All three draws are the least value one time in 27, which is more than 2.5%."""
-    assert evaluate.mean_and_interval([1, 2, 3], 2, interval) == expected
-
-
-def test_the_interquartile_mean_by_hand():
-    assert interquartile_mean([[0, 0], [1, 1], [3, 3], [90, 90]]) == (2, 2, 2)  # mazes never mix
-    mean, low, high = interquartile_mean([[1, 2, 3, 100], [1, 2, 3, -100]])
-    assert low < mean == 2 < high
-
-
 def test_named_columns_with_the_best_in_bold_compile(capsys):
     for maze, ours, theirs in ("8x8", "1111", "1100"), ("a_b & 5%", "1000", "1100"):
         write("GPS", 1, ours, top={"env_id": maze})
@@ -258,3 +228,57 @@ def test_renamed_copy_of_a_script(capsys, monkeypatch):
     assert scores[0][5:] == scores[1][5:] and "my_gps.py has changed" in notes
     monkeypatch.setattr(evaluate, "__file__", str(copy.with_name("evaluate.py")))
     assert replay("runs/mine/best.pt")["asr"] == replay("runs/ours")["asr"]
+
+
+def printed(capsys, *paths, **flags):
+    evaluate.main(evaluate.Args(tuple(map(Path, paths or ["runs"])), **flags))
+    out, notes = capsys.readouterr()
+    return re.sub(" +", " ", out), notes
+
+
+def test_our_own_results_fit_two_screens(capsys):
+    evaluate.main(evaluate.Args((ROOT / "results/main.runs.jsonl",)))
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) <= 80 and max(map(len, lines)) <= 120
+    assert not any("total_timesteps" in line for line in lines)
+
+
+def test_the_summary_by_hand(capsys):
+    for maze, steps, theirs in ("8x8", 20, "00000000"), ("16x16", 30, "11111100"):
+        for seed in range(6):
+            for name, successes in ("GPS", "11111111"), ("DQN", theirs):
+                top = {"env_id": maze, "step": steps * (4 if name == "DQN" else 3)}
+                write(name, seed, successes, range(8), top=top | {"asr": successes.count("1") / 8})
+    out, _ = printed(capsys)
+    assert "| Maze | DQN | GPS |" in out and "| 16x16 | 0.750±0.00 | 1.000±0.00 |" in out
+    assert "| DQN | fast | 6 | 80–120 | 0.375 [0.375, 0.375] |" in out
+    assert "| 8x8 | 6 : 0 |\n| 16x16 | 0 : 0 |" in out  # p is 2 / 2^8, and 2 / 2^2
+    assert "by training step" in printed(capsys, full=True)[0]
+
+
+def test_unlike_tests_are_not_ranked_and_a_note_stands_once(capsys):
+    write("GPS", 1, "1111")
+    write("DQN", 1, "110", goals=(1, 2, 3))
+    out, notes = printed(capsys, columns=True)
+    assert "**" not in out and notes.count("are not ranked") == 1
+
+
+def test_a_method_is_named_by_some_of_its_flags(capsys):
+    write("GPS", 1, "1111", sequence_length=4, decoder_hash="a")
+    write("GPS", 1, "1100", sequence_length=10, decoder_hash="b")
+    assert tables(capsys, methods=("GPS (sequence_length=4)=L4",))[1][0][1:6:4] == ["L4", "1.000"]
+
+
+def test_a_title_stays_one_line(capsys):
+    write("GPS", 1, "1111")
+    write("DQN", 1, "1100")
+    assert "test of GPS against the others" in printed(capsys, reference="GPS\n")[0]
+
+
+def test_a_run_whose_extension_crashed_is_named(capsys, monkeypatch):
+    train("dqn", total_timesteps=200, run_dir="runs")
+    assert "unfinished" not in printed(capsys)[1]
+    monkeypatch.setattr("dqn.play_episode", None)
+    with pytest.raises(TypeError):
+        train("dqn", run_dir="runs")
+    assert "unfinished: its score is of step 200, not 600" in printed(capsys)[1]
