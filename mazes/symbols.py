@@ -54,15 +54,15 @@ def read_symbols(path: str | Path) -> Symbols:
     grid = _array(path) if is_array else _text(read_text(path))
     if not any(grid.rows):
         raise LineError("line 1", "the map has no rows")
-    _check_size(grid.places[0], len(grid.rows), max(map(len, grid.rows)))
+    _check_size(len(grid.rows), max(map(len, grid.rows)))
     spelling = cache(symbol)
     grid.rows = [list(map(spelling, row)) for row in grid.rows]
     return grid
 
 
-def _check_size(place: str, *sides: int, slack: int = 0) -> None:
-    if max(sides) > MAX_SIDE + slack:
-        raise LineError(place, f"the map is {_TOO_LARGE}")
+def _check_size(*sides: float) -> None:
+    if max(sides) > MAX_SIDE:
+        raise LineError("line 1", f"the map is {_TOO_LARGE}")
 
 
 def _numbered(rows: list[Any]) -> Symbols:
@@ -76,11 +76,13 @@ def _array(path: str | Path) -> Symbols:
         raise UserError(f"{path} is damaged or holds Python objects; save plain numbers") from None
     if array.ndim != 2:
         raise UserError(f"{path} holds an array of shape {array.shape}, and a map has two axes")
-    _check_size("row 1", *array.shape)
+    _check_size(*array.shape)
     return _numbered(array.astype(str).tolist())
 
 
 def _text(text: str) -> Symbols:
+    separators = text.count(";") or text.count("\t") or text.count(",")
+    _check_size(max(separators, text.count("\n")) ** 0.5 - 8)  # roughly, before any parsing
     text = re.sub(r"(?m)^ *(```|~~~)\w* *$", "", text)  # a Markdown fence; its lines still count
     if re.match(r"\s*(\{|\[\s*[\[\"'])", text):
         return _json(text)
@@ -88,7 +90,6 @@ def _text(text: str) -> Symbols:
     filled = {place: line for place, line in lines.items() if line.strip(_PADDING)}
     if not filled:
         raise LineError("line 1", "the file is empty")
-    _check_size(next(iter(filled)), len(filled), slack=5)  # a header takes a few lines
     if "map" in [line.strip(_PADDING).lower() for line in list(filled.values())[1:5]]:
         return _moving_ai(filled)
 
@@ -101,8 +102,6 @@ def _text(text: str) -> Symbols:
 
 
 def _json(text: str) -> Symbols:
-    if text.count(",") > (MAX_SIDE + 8) ** 2:
-        raise LineError("line 1", f"the map is {_TOO_LARGE}")
     try:
         try:
             content = json.loads(text)
@@ -134,14 +133,9 @@ def _moving_ai(filled: _Lines) -> Symbols:
 
 def _table(filled: _Lines, separator: str) -> Symbols:
     """Cells with a separator between them, under the header that pandas writes, if any."""
-    rows = []
-    for place, line in filled.items():
-        line = line.strip() if separator == " " else line.rstrip(" ")
-        _check_size(place, line.count(separator) * (separator != " "), len(line.split()), slack=2)
-        try:
-            rows.append(next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
-        except csv.Error:  # one cell of a huge length
-            raise LineError(place, f"the map is {_TOO_LARGE}") from None
+    lines = [line.strip() if separator == " " else line.rstrip(" ") for line in filled.values()]
+    _check_size(max(map(len, lines)) / 50)  # csv cannot take a cell of a huge length
+    rows = [next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in lines]
     while not any(row[-1].strip() for row in rows):  # a separator at the end of every row
         rows = [row[:-1] for row in rows]
     grid = Symbols(list(filled), rows)
@@ -152,16 +146,12 @@ def _table(filled: _Lines, separator: str) -> Symbols:
     header, counting = list(map(symbol, rows[0])), list(map(str, range(MAX_SIDE + 5)))
     if header == ["", *counting[: len(header) - 1]]:
         if [symbol(row[0]) for row in rows[1:]] != counting[: len(rows) - 1]:
-            raise LineError(
-                grid.places[0], "a header with an index, but the rows do not count from 0"
-            )
+            raise LineError(grid.places[0], "a header, but the index does not count from 0")
         return Symbols(grid.places[1:], [row[1:] for row in rows[1:]])
     if header == counting[: len(header)] and len(header) > 2:
         return Symbols(grid.places[1:], rows[1:])
     if header == ["0", "1"]:
-        grid.doubts.append(
-            "its first line may be a header that numbers the columns; if so, remove it"
-        )
+        grid.doubts.append("its first line may be a header; if so, remove it")
     return grid
 
 
