@@ -119,7 +119,7 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
         nn.ReLU(),
         nn.Flatten(),
     )
-    return cnn, cnn(example).numel()
+    return maze_env.scale_pixels(cnn, space), cnn(example).numel()
 
 
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:

@@ -32,6 +32,7 @@ from protoseq.harness.errors import shell_line, short_errors
 from protoseq.harness.files import load, new_run_dir, replacing, save
 from protoseq.harness.flags import Args, DecoderArgs
 from protoseq.harness.memory import check_sizes, conv_stride
+from protoseq.harness.observations import scale_pixels
 from protoseq.harness.on_maze import Episode, bare_maze, score
 from protoseq.harness.presets import read_preset
 from protoseq.harness.protocol import Run

@@ -25,7 +25,10 @@ OBSERVATIONS = {
 ACTIONS = {
     "shifted": spaces.Discrete(3, start=5),
     "many": spaces.Discrete(11),
-    "several": spaces.MultiDiscrete([2, 2]),
+    "several": spaces.MultiDiscrete([2, 3], start=[1, -1]),
+    "switches": spaces.MultiBinary([1, 2]),
+    "too many": spaces.MultiBinary(7),
+    "pair": spaces.Tuple([spaces.Discrete(2)]),
     "box": spaces.Box(np.array([[0.0], [-50]]), np.array([[1.0], [-10]]), dtype=np.float64),
     "unbounded": spaces.Box(-np.inf, np.inf, (1,)),
 }
@@ -51,7 +54,10 @@ class Habits(gymnasium.Env):
         return self.obs, {}
 
     def step(self, action):
-        assert self.action_space.contains(np.asarray(action, self.action_space.dtype))
+        assert (
+            self.action_space.dtype is None
+            or np.asarray(action, self.action_space.dtype) in self.action_space
+        )
         draw = (random if self.shared_chance else self.np_random).random()
         reward, done = np.float32(draw * np.sum(action)), np.bool_(self.ends and draw < 0.2)
         return self.obs, reward, done, False, {"is_success": True} if done and draw < 0.1 else {}

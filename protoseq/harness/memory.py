@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from gymnasium.spaces import Space
 
-from mazes import UserError
+from mazes import UserError, note
 
 
 def _fits(size: int, device: torch.device) -> bool:
@@ -58,9 +58,10 @@ def check_sizes(
         inputs = 64 * math.prod(example.shape[1:]) // conv_stride(space) ** 6
     weights = sum(a * b for layers in networks for a, b in pairwise([inputs, *layers]))
     activations = sum(inputs + sum(layers) for layers in networks)
+    buffer = buffer_size * (buffers * example.nbytes * 2 + 100)  # obs, next_obs and the rest
     needs = {
-        # obs and next_obs, about 100 bytes of the rest, and their copy while resume.pt is written
-        "the buffer (lower --buffer-size)": buffer_size * (buffers * example.nbytes * 2 + 100) * 2,
+        # and its copy while resume.pt is written
+        "the buffer (lower --buffer-size)": buffer * 2,
         # weights, gradients, Adam's two moments, the target and the best so far
         "the networks (give the --...layers flags narrower layers)": weights * 4 * 6,
         "a batch (lower --batch-size)": batch_size * activations * 4 * 4,
@@ -72,3 +73,5 @@ def check_sizes(
             f"this run needs about {total / 1e9:,.0f} GB, more than the {device.type} has, "
             f"most of it for {max(needs, key=needs.__getitem__)}{advice}"
         )
+    if buffer > 2e9:
+        note(f"the buffer will grow to {buffer / 1e9:.0f} GB, and resume.pt too; see --buffer-size")

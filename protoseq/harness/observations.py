@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium import spaces
 from gymnasium.spaces import Box, Space
+from torch import nn
 
 from mazes import UserError
 
@@ -112,8 +114,23 @@ def as_array(env: gymnasium.Env, axes: Axes) -> gymnasium.Env:
 
     example = join(list(samples.values()))
     low, high = (0, 255) if example.dtype == np.uint8 else (-np.inf, np.inf)
+    space: Any = Box(low, high, example.shape, example.dtype.type)
+    space.holds_codes = not all(isinstance(p, Box) and p.high.max() == 255 for _, p in parts)
     return gymnasium.wrappers.TransformObservation(
-        env,
-        lambda obs: join([reduce(getitem, path, obs) for path in converters]),
-        Box(low, high, example.shape, example.dtype.type),
+        env, lambda obs: join([reduce(getitem, path, obs) for path in converters]), space
     )
+
+
+def scale_pixels(cnn: nn.Module, space: Any) -> nn.Module:
+    """Let `cnn` see a picture's bytes as 0 to 1. Codes, and images up to 16x16, are left alone.
+
+    The factor is saved with the weights. A checkpoint without one was trained on 0 to 255.
+    """
+    bytes_ = space.dtype == np.uint8 and space.high.max() == 255
+    if bytes_ and min(space.shape[1:]) > 16 and not getattr(space, "holds_codes", False):
+        cnn.register_buffer("scale", torch.tensor(1 / 255))
+        cnn.register_forward_pre_hook(lambda module, inputs: inputs[0] * module.scale)
+        cnn.register_load_state_dict_pre_hook(
+            lambda _, state, prefix, *__: state.setdefault(f"{prefix}scale", torch.tensor(1.0))
+        )
+    return cnn

@@ -15,7 +15,7 @@ from torch import nn
 
 from mazes import UserError
 
-from .actions import number, own_action, own_plans
+from .actions import number, own_action, own_plans, policy_space
 from .wrappers import outermost
 
 NewEnv = Callable[[], gymnasium.Env]
@@ -85,7 +85,7 @@ def play(
             plans = own_plans(space, output.cpu().numpy())
             if epsilon:
                 rows = np.flatnonzero(rng.random(len(plans)) < epsilon)
-                for row, action in zip(rows, _random_actions(space, len(rows), rng)):
+                for row, action in zip(rows, _random_actions(policy_space(space), len(rows), rng)):
                     plans[row] = [own_action(space, action)]
             return plans
 

@@ -44,6 +44,7 @@ def try_interface(name: str, env: gymnasium.Env) -> None:
         return  # the script refuses it, with advice
     try:
         with own_randomness():
+            info = env.reset(seed=1)[1]
             seen = np.array(list(islice(_moves(env, 1), _MOVES)))[:, :-1]
     except Exception as error:
         if isinstance(error, UserError) or raised_by_environment(error):
@@ -57,6 +58,8 @@ def try_interface(name: str, env: gymnasium.Env) -> None:
     if has_wide_bounds(space) and ((spread > 0) & (spread < 0.002)).any():
         advice = "give the Box its true bounds, or infinite ones"
         note(f"{name} fills under 0.1% of an observation's range, which is scaled away; {advice}")
+    if "action_mask" in info:
+        note(f"{name} gives an action_mask, which is ignored; see docs/environments.md")
     if names := left_out(space):
         note(f"the text in the observation is left out: {', '.join(names)}")
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections import defaultdict
 from importlib import import_module
 from pathlib import Path
@@ -12,7 +13,16 @@ import numpy as np
 import pytest
 import torch
 import toy_envs
-from conftest import BOTH_PRESETS, assert_same_training, tiny_args, train
+from conftest import (
+    BOTH_PRESETS,
+    ROOT,
+    assert_same_training,
+    copy_of,
+    saved,
+    tiny_args,
+    tiny_flags,
+    train,
+)
 from PIL import Image
 
 import evaluate
@@ -143,7 +153,8 @@ def test_minigrid(capsys):
         (CONTINUOUS, "CartPole-v1", {}, "discrete; use gps.py"),
         (CONTINUOUS, "8x8", {}, "discrete; use gps.py"),
         (CONTINUOUS, "Habits-v0", {"action": "unbounded"}, "unbounded"),
-        ("dqn", "Habits-v0", {"action": "several"}, "must be Discrete"),
+        ("dqn", "Habits-v0", {"action": "pair"}, "must be Discrete"),
+        ("dqn", "Habits-v0", {"action": "too many"}, "128 combinations, and at most 64"),
         ("dqn", "Habits-v0", {"observation": "text"}, "observations must be Box"),
         ("dqn", "Habits-v0 --buffer-size 1e6", {"observation": "film"}, "lower --buffer-size"),
         ("dqn", "Habits-v0 --capture-video", {}, "render_mode"),
@@ -160,6 +171,68 @@ def test_a_decoder_for_more_actions():
     pretrain.train(pretrain.Args(num_actions=11, steps=5, output="d.pt"))
     result = run("gps", "Habits-v0", "--decoder-path", "d.pt", action="many")
     assert_replays_without_us(result, action="many")
+
+
+@pytest.mark.parametrize("name", ["gps", "dqn"])
+@pytest.mark.parametrize(("action", "count"), [("several", 6), ("switches", 4)])
+def test_combinations_are_numbered_and_stored_as_the_environments_own(name, action, count):
+    assert_replays_without_us(run(name, action=action), action=action)
+    random_moves = evaluate.collect(evaluate.Args((Path("run"),), eval_epsilon=1))[0]["episodes"]
+    assert len({str(plan) for episode in random_moves for plan in episode["plans"]}) == count
+
+
+@pytest.mark.parametrize("source", ["dqn.py", "tests/format_2/dqn.py.txt"])
+def test_pixels_are_bytes_seen_as_0_to_1_unless_a_run_was_trained_otherwise(source):
+    script = copy_of(source, name="dqn.py")
+    flags = "--env-id Habits-v0 --env-kwargs observation=photo --total-timesteps 20"
+    script.train(script.parse_args(tiny_flags("dqn", *flags.split())))
+    assert saved("run")["parts"]["buffer"]["columns"][0].dtype == torch.uint8
+    agent, seen = evaluate.load("run"), []
+    agent.policy.trunk[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].max()))
+    agent.plan(np.full((1, 40, 40), 255))
+    assert seen == [pytest.approx(1 if source == "dqn.py" else 255)]
+
+
+def test_a_large_board_of_codes_is_no_picture():
+    args = gps.Args("faulty_envs:Planes-v0", env_kwargs={"shape": (2, 19, 19)})
+    for space in (
+        gps.make_env(args).observation_space,
+        maze_env.Maze("24x24", observation="grid").observe.space,
+    ):
+        assert "scale" not in gps.make_trunk(space)[0].state_dict()
+
+
+def test_a_large_buffer_is_announced(capsys):
+    frames = gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    for size in 20_000, 40_000:
+        maze_env.check_sizes(frames, torch.device("meta"), size, 32, [8])
+        assert ("grow to 2 GB" in capsys.readouterr().err) == (size == 40_000)
+
+
+def from_the_docs(name):
+    [code] = re.findall(
+        rf"```python\n(\w+ {name}.*?)```", (ROOT / "docs/environments.md").read_text("utf-8"), re.S
+    )
+    exec(code, names := {"gymnasium": gymnasium, "maze_env": maze_env})
+    return names[name]
+
+
+def test_an_action_mask_is_named_and_can_be_observed(capsys, monkeypatch):
+    run("dqn", "Taxi-v4", "--step-limit", 10)
+    assert "action_mask, which is ignored" in capsys.readouterr().err
+    wrapper = from_the_docs("MaskInObservation")
+    monkeypatch.setattr("dqn.make_env", lambda args: maze_env.make(args, wrapper))
+    run("dqn", "Taxi-v4", "--step-limit", 10, "--run-dir", "masked")
+    out, notes = capsys.readouterr()
+    assert "shape (506,)" in out and not notes
+
+
+def test_the_atari_recipe(monkeypatch, capsys):
+    pytest.importorskip("ale_py"), pytest.importorskip("cv2")
+    monkeypatch.setattr(gps, "make_env", from_the_docs("make_env"))
+    flags = ["--step-limit", "130", "--val-size", "1", "--test-size", "1"]
+    assert run("gps", "ale_py:ALE/Pong-v5", *flags, frameskip=1)["return"] < 0
+    assert "an image of shape (4, 84, 84)" in capsys.readouterr().out
 
 
 def test_env_kwargs_as_people_type_them():
