@@ -63,6 +63,9 @@ class Args(maze_env.Args):
     """the same as a share of the run, where exploration-steps is None"""
     explore_sequences: bool = False
     """explore with whole sequences from GPS's pool, and learn from their moves one by one"""
+    decoder_path: str | None = None
+    """a file from gps_pretrain_decoder.py to take that pool from"""
+    decoder_hash: tyro.conf.Suppress[str] = ""  # no flag: that file's fingerprint
 
 
 PRESETS = {
@@ -267,6 +270,8 @@ def train(args: Args) -> maze_env.Result:
     optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, **adam)
     buffer = ReplayBuffer(args.buffer_size, spaces[0], (), device)
     pool = maze_env.load_pool(args, policy.num_actions) if args.explore_sequences else None
+    if args.decoder_path and not pool:
+        raise maze_env.UserError("--decoder-path needs --explore-sequences")
 
     def update(batch: Batch) -> dict[str, Tensor]:
         loss, q = td_loss(batch, policy, td_target(batch, target_policy, args))

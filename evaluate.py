@@ -28,7 +28,7 @@ from protoseq.reports.summary import summary_tables
 
 _SHIPPED_AGENT = maze_env.DECODER_PATH.with_name("agent.pt")
 _OF_THE_RUN = ["format", "algorithm", "preset", "seed", "script", "script_hash"]
-_OF_THE_RUN += ["args", "defaults", "exact_kwargs"]
+_OF_THE_RUN += ["args", "defaults", "exact_kwargs", "start", "start_hash"]
 
 
 @dataclass
@@ -73,6 +73,8 @@ class Args:
     """around a mean over seeds: 95% by Student's t, the standard error, or 95% by bootstrap"""
     merge_versions: bool = False
     """average runs of a script even if it was edited between them"""
+    first_moves: maze_env.Count | None = None
+    """execute only this many moves of each plan, and then decide again"""
     full: bool = False
     """the scores by training step, and a test for each seed, as in the other formats"""
 
@@ -116,7 +118,8 @@ def _agent(
     settings = agents.stored_args(checkpoint, module, args.env_id, args.tasks, env_kwargs)
     make_env = getattr(module, "make_env", maze_env.make)
     device = "cuda" if args.cuda and torch.cuda.is_available() else "cpu"
-    return agents.Agent(checkpoint, module, settings, make_env, device), checkpoint
+    agent = agents.Agent(checkpoint, module, settings, make_env, device, args.first_moves)
+    return agent, checkpoint
 
 
 def load(
@@ -125,10 +128,12 @@ def load(
     env_id: str | None = None,
     cuda: bool = True,
     env_kwargs: dict | None = None,
+    first_moves: int | None = None,
 ) -> agents.Agent:
     """The kept policy of a run, with `plan`, `predict` and `make_env`. The keywords are flags."""
     chosen: Any = Path(script) if isinstance(script, str) else script
-    args = Args((), script=chosen, env_id=env_id, cuda=cuda)
+    args = Args((), script=chosen, env_id=env_id, cuda=cuda, first_moves=first_moves)
+    maze_env.check_ranges(args)
     return _agent(_checkpoint(run_or_checkpoint), args, env_kwargs=env_kwargs)[0]
 
 
@@ -150,12 +155,13 @@ def replay(path: Path, args: Args, only_one: bool = True) -> Result:
     changes = {
         "greedy": greedy,
         f"eval-epsilon {args.eval_epsilon:g}": args.eval_epsilon,
+        f"first {args.first_moves} moves": args.first_moves,
         f"{args.split} split": args.split != "test",
         f"trained on {Path(checkpoint['env_id']).name}": moved,
         f"tasks of {Path(args.tasks or '').name}": args.tasks,
     }
     finished = agents.finished_result(checkpoint, path)
-    result = {key: checkpoint[key] for key in _OF_THE_RUN} | {
+    result = {key: checkpoint[key] for key in _OF_THE_RUN if key in checkpoint} | {
         "step": (finished or checkpoint)["step"]
     }
     result |= {"env_id": args.env_id or checkpoint["env_id"], "history": [], "source": str(path)}
@@ -179,7 +185,8 @@ def _film(args: Args, out: Path) -> None:
 
 
 def _each_result(args: Args) -> Iterator[Result]:
-    changed = args.greedy or args.eval_epsilon or args.env_id or args.tasks or args.split != "test"
+    changed = args.greedy or args.eval_epsilon or args.env_id or args.tasks or args.first_moves
+    changed = changed or args.split != "test"
     given = [path if path.exists() else _checkpoint(path) for path in args.paths]
     paths, found = list(maze_env.find_results(given)), False
     for path in paths:

@@ -1,5 +1,6 @@
 """Train GPS's Proto-Sequence Decoder: a VAE over a pool of simple action sequences (Appendix E).
 
+With --sequences it learns from your own episodes instead.
 The file that it writes holds the decoder and the pool. `gps.py --decoder-path` takes it.
 """
 
@@ -57,6 +58,8 @@ class Args:
     """the environment's number of actions (default: the maze's four moves and the paper's pool)"""
     width: Annotated[Count, at_most(1024)] | None = None
     """of the narrow hidden layers (default: the paper's 16, or more with --num-actions)"""
+    sequences: str | None = None
+    """episodes to learn from: a text file with one a line, a run's folder, or a Minari dataset"""
 
 
 def make_pool(length: int) -> Tensor:
@@ -82,6 +85,35 @@ def make_general_pool(length: int, actions: int) -> Tensor:
         pairs += [[first] * n + [second] * m for second, m in seconds]
     sequences = [[action] * count for action, count in runs] + pairs
     return torch.tensor([sequence + [actions] * (length - len(sequence)) for sequence in sequences])
+
+
+def make_data_pool(episodes: list[list[int]], length: int, actions: int) -> Tensor:
+    """[POOL_LIMIT, length]: random windows of the episodes, where frequent ones stand often.
+
+    A tenth are single moves of any action, so that those stay within reach.
+    """
+    sequences = [[k % actions] for k in range(POOL_LIMIT // 10)]
+    count = POOL_LIMIT - len(sequences)
+    for episode in random.choices(episodes, weights=list(map(len, episodes)), k=count):
+        moves = random.randint(1, min(length, len(episode)))
+        start = random.randint(0, len(episode) - moves)
+        sequences.append(episode[start : start + moves])
+    return torch.tensor([sequence + [actions] * (length - len(sequence)) for sequence in sequences])
+
+
+def make_pools(args: Args, actions: int) -> tuple[Tensor, Tensor | None]:
+    """The pool to train on; and from five episodes on, the windows of every tenth, held out."""
+    if args.sequences is None:
+        if args.num_actions is None:
+            return make_pool(args.sequence_length), None
+        return make_general_pool(args.sequence_length, actions), None
+    episodes = maze_env.read_sequences(args.sequences, actions)
+    held_out = episodes[4::10]
+    del episodes[4::10]
+    pool = make_data_pool(episodes, args.sequence_length, actions)
+    if not held_out:
+        return pool, None
+    return pool, make_data_pool(held_out, args.sequence_length, actions)[POOL_LIMIT // 10 :]
 
 
 def normalised(inputs: int, outputs: int) -> nn.Sequential:
@@ -146,15 +178,15 @@ def train(args: Args) -> None:
     torch.manual_seed(args.seed)
     torch.set_num_threads(args.num_threads)
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+    eos = args.num_actions or EOS
+    pool, held_out = make_pools(args, eos)
+    pool = pool.to(device)
+    is_papers = args.num_actions is None and args.sequences is None
+    width = args.width or (16 if is_papers else 32 if eos <= 4 else 64)
+
     folder = maze_env.new_run_dir("decoder", args.seed)
     writer = SummaryWriter(folder)
     writer.add_text("args", str(args))
-
-    if args.num_actions is None:
-        eos, width, pool = EOS, args.width or 16, make_pool(args.sequence_length).to(device)
-    else:
-        eos, width = args.num_actions, args.width or (32 if args.num_actions <= 4 else 64)
-        pool = make_general_pool(args.sequence_length, eos).to(device)
     print(f"Training on {device} with a pool of {len(pool)} sequences")
     one_hot = F.one_hot(pool, eos + 1).float()
     is_long = ((pool != eos).sum(1) > args.sequence_length // 2).long()
@@ -195,6 +227,8 @@ def train(args: Args) -> None:
         "args": asdict(args),
     }
     print(f"Exact match {best[0]:.3f}, per-step accuracy {best[1]:.4f}")
+    if held_out is not None:
+        print(f"Exact match on held-out windows {accuracies(*kept, held_out, eos + 1)[0]:.3f}")
     for path in filter(None, [folder / "decoder.pt", args.output]):
         maze_env.save(path, "decoder", content)
         print(f"Wrote {path}")

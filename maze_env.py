@@ -48,6 +48,7 @@ from protoseq.harness.ranges import (
     check_ranges,
 )
 from protoseq.harness.resuming import SavedColumns
+from protoseq.harness.sequences import read_sequences
 from protoseq.harness.settings import resolve, run_length
 from protoseq.reports.groups import Group, group_results
 from protoseq.reports.results import (

@@ -152,3 +152,26 @@ def slip(
                 axes.plot(list(each), (low + high) / 2, marker="o", label=method, **look)
                 axes.fill_between(list(each), low, high, fc=look["color"], alpha=0.13)
                 axes.set(title=_text(maze), xlabel="Slip", ylabel=label, xticks=list(each))
+
+
+def dial(
+    paths: Positional[tuple[Path, ...]] = (_RESULTS / "dial.runs.jsonl",),
+    out: Path = _FIGURES / "dial.png",
+) -> None:
+    """Return against decisions, where only the first k moves of each plan are executed.
+
+    Args:
+        paths: the export of the experiment `dial`
+        out: the picture to write
+    """
+    found = compare(read(paths))
+    if not any(", first " in label for label in found.controls):
+        raise UserError("this figure needs the export of the experiment `dial`")
+    with _panels(out, len(found.methods), 2, (4.2, 3), "Means over the seeds") as panels:
+        for method, axes in zip(found.methods, panels):
+            cuts = [found.runs(found.mazes[0], m) for m in found.controls if f"{method}," in m]
+            points = [np.mean([(run["sgf"], run["return"]) for run in runs], 0) for runs in cuts]
+            axes.plot(*np.transpose(points), marker="o")
+            for k in 1, 2, 3, len(points):
+                axes.annotate(f"k = {k}", points[k - 1], (4, 4), textcoords="offset points")
+            axes.set(title=_text(method), xlabel="Decisions (SGF)", ylabel="Test return")

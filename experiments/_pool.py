@@ -12,7 +12,7 @@ from maze_env import Result, UserError
 from protoseq.reports.results import without_episodes
 
 
-def _pool(path: str | None = None) -> Tensor:
+def _pool(path: str | Path | None = None) -> Tensor:
     return maze_env.load(Path(path or maze_env.DECODER_PATH), "decoder")["pool"].long()
 
 
@@ -37,11 +37,13 @@ def outside_pool(result: Result) -> float | None:
 
     An episode's last sequence is left out, since the goal or the step limit may have cut it.
     """
-    if "episodes" not in result or "decoder_path" not in result["args"] or "per" not in result:
+    if "episodes" not in result or "latent_size" not in result["args"] or "per" not in result:
         return result.get("outside_pool")
-    if not Path(result["args"]["decoder_path"] or maze_env.DECODER_PATH).exists():
+    own = Path(result.get("source", ""), "..", "decoder.pt").resolve()
+    path = result["args"]["decoder_path"] or (own if own.exists() else maze_env.DECODER_PATH)
+    if not Path(path).exists():
         return None
-    eos, pool = len(maze_env.MOVES), _pool(result["args"]["decoder_path"]).tolist()
+    eos, pool = len(maze_env.MOVES), _pool(path).tolist()
     known = {"".join(str(token) for token in tokens if token != eos) for tokens in pool}
     plans = [plan for episode in result["episodes"] for plan in episode["plans"][:-1]]
     return sum(plan not in known for plan in plans) / len(plans) if plans else None

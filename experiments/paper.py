@@ -28,6 +28,7 @@ class _Experiment(NamedTuple):
     controls: bool = False
     flags: dict[str, str] = {}  # by environment, or by "label on environment"
     has_paper_preset: bool = True
+    first_moves: range = range(0)  # each run is replayed with its plans cut to these lengths
 
 
 _GPS, _BEST, _DQN_SEQ = "gps --use-gumbel", "gps --preset best", "dqn --explore-sequences"
@@ -133,6 +134,12 @@ _EXPERIMENTS = {
         env_ids=("16x16", "16x16_corridors"),
         has_paper_preset=False,
     ),
+    "dial": _Experiment(
+        {f"slip {slip}": f"{_BEST} --slip {slip}" for slip in (0, 0.2)},
+        env_ids=("16x16_corridors",),
+        has_paper_preset=False,
+        first_moves=range(1, 11),
+    ),
     "control": _Experiment(
         {"GPS+": _GPS, "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"},
         env_ids=(
@@ -188,14 +195,17 @@ class Args(sweep.Args):
     """the folder for the runs"""
 
 
-def _results(label: str, folder: Path, controls: bool) -> list[Result]:
+def _results(label: str, folder: Path, experiment: _Experiment) -> list[Result]:
     """A run's result; and its replay without noise if it samples, or with noise if it does not."""
     results: list[Result] = [maze_env.read_results(folder / "test.json")[0] | {"label": label}]
-    if controls:
+    if experiment.controls:
         sampled = results[0]["args"].get("use_gumbel", False)
         control = evaluate.Args((), greedy=sampled, eval_epsilon=0 if sampled else 0.1)
         name = f"{label}, greedy" if sampled else f"{label}, ε 0.1"
         results.append(evaluate.replay(folder / "best.pt", control) | {"label": name})
+    for moves in experiment.first_moves:
+        cut = evaluate.replay(folder / "best.pt", evaluate.Args((), first_moves=moves))
+        results.append(cut | {"label": f"{label}, first {moves}"})
     results = [result | {"outside_pool": outside_pool(result)} for result in results]
     return list(map(without_episodes, results))
 
@@ -229,7 +239,7 @@ def main(args: Args) -> None:
         result
         for label, each in runs
         for folder in sweep.folders(each)
-        for result in _results(label, folder, _EXPERIMENTS[args.name].controls)
+        for result in _results(label, folder, _EXPERIMENTS[args.name])
     ]
     for table in tables(results):
         print(table.render())

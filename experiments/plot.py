@@ -14,7 +14,7 @@ from protoseq import gps_pretrain_decoder as vae  # type: ignore[attr-defined]
 from protoseq.reports import figures, statistics
 from protoseq.reports.comparison import compare
 
-from ._plot_findings import difference, failures, lead, on_one_maze, slip
+from ._plot_findings import dial, difference, failures, lead, on_one_maze, slip
 from ._plot_tabular import tabular, worlds
 from ._pool import outside_pool, read
 
@@ -162,7 +162,7 @@ def novelty(
     found, dots = compare(read(paths)), {}
     for method in found.methods + found.controls:
         runs = [(row, run) for row, m in enumerate(found.mazes) for run in found.runs(m, method)]
-        shares = [(outside_pool(run), row) for row, run in runs if "decoder_path" in run["args"]]
+        shares = [(outside_pool(run), row) for row, run in runs if "latent_size" in run["args"]]
         if known := [dot for dot in shares if dot[0] is not None]:
             dots[method] = known
     if not dots:
@@ -178,7 +178,7 @@ def novelty(
         axes.invert_yaxis()
 
 
-_BY_THEMSELVES = mazes, episodes, novelty, failures, lead, slip, tabular, worlds, latent
+_BY_THEMSELVES = mazes, episodes, novelty, failures, lead, slip, dial, tabular, worlds, latent
 
 
 def everything(out: Path = _FIGURES) -> None:

@@ -28,6 +28,7 @@ _TEXT_FLAGS = {
     "tasks",
     "wall-symbols",
     "decoder-path",
+    "weights-from",
     "wandb-project-name",
     "wandb-entity",
 }

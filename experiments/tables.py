@@ -84,7 +84,7 @@ def _maze_tables(found: Comparison) -> list[Table]:
 
     table, methods = found.table, found.methods
     reference, *others = everything = methods + found.controls
-    decoded = {m for (_, m), group in found.groups.items() if "decoder_path" in group.first["args"]}
+    decoded = {m for (_, m), group in found.groups.items() if "latent_size" in group.first["args"]}
     overview = table("Test ASR", methods, partial(score, mean, "asr"))
     overview.header.append("Random")
     for maze, row in zip(found.mazes, overview.rows):

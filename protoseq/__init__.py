@@ -6,6 +6,5 @@ up, so that folder is searched too, and `protoseq.gps` is the script's name ever
 
 from pathlib import Path
 
-CHECKOUT = not Path(__file__).with_name("gps.py").exists()
-if CHECKOUT:
+if not Path(__file__).with_name("gps.py").exists():
     __path__.append(str(Path(__file__).parents[1]))

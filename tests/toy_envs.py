@@ -27,6 +27,7 @@ ACTIONS = {
     "many": spaces.Discrete(11),
     "several": spaces.MultiDiscrete([2, 3], start=[1, -1]),
     "switches": spaces.MultiBinary([1, 2]),
+    "a hundred": spaces.Discrete(100),
     "too many": spaces.MultiBinary(7),
     "pair": spaces.Tuple([spaces.Discrete(2)]),
     "box": spaces.Box(np.array([[0.0], [-50]]), np.array([[1.0], [-10]]), dtype=np.float64),

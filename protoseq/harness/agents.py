@@ -122,10 +122,16 @@ class Agent:
     """A trained policy and its environment. `evaluate.load` makes one."""
 
     def __init__(
-        self, checkpoint: dict[str, Any], script: Any, args: Any, make_env: MakeEnv, device: str
+        self,
+        checkpoint: dict[str, Any],
+        script: Any,
+        args: Any,
+        make_env: MakeEnv,
+        device: str,
+        first_moves: int | None,
     ) -> None:
         self.args, self._checkpoint, self._script = args, checkpoint, script
-        self._make_env, self._device = make_env, device
+        self._make_env, self._device, self._first_moves = make_env, device, first_moves
         with self.make_env() as env:
             self._spaces: Any = env.observation_space, env.action_space
             self._scoring = on_maze.way_of_scoring(args, self.make_env, env)
@@ -151,6 +157,8 @@ class Agent:
             raise UserError(
                 f"the checkpoint does not fit {name}'s Policy for inputs {shape}"
             ) from error
+        if self._first_moves:
+            policy.register_forward_hook(lambda _, __, plans: plans[:, : self._first_moves])
         return policy.to(self._device).eval()
 
     @cached_property

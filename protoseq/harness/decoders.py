@@ -1,46 +1,84 @@
-"""Find and read the pretrained decoder that suits an environment."""
+"""Find and read the decoder that suits an environment, or have it trained."""
 
+import os
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from mazes import UserError, digest
-from protoseq import CHECKOUT
+from mazes import UserError, digest, note
 
 from . import files, on_maze
+from .actions import MOST_ACTIONS
+from .flags import DecoderArgs
 
 DECODER_PATH = Path(__file__).parents[1] / "pretrained" / "decoder.pt"  # the mazes' own
 
 
-def _shipped(args: Any, num_actions: int) -> Path:
+def _usual(args: Any, num_actions: int) -> Path:
+    """The decoder that the run was begun with, or a shipped one, or one that is trained now."""
+    length = args.sequence_length if isinstance(args, DecoderArgs) else 10
+    own = Path(args.run_dir or "", "decoder.pt")
+    if args.run_dir and own.exists() and files.load(own, "decoder")["pool"].shape[1] == length:
+        return own
     in_maze = on_maze.is_maze(args) or args.env_id.endswith("RandomMaze-v0")
-    own = in_maze and num_actions == 4
-    return DECODER_PATH if own else DECODER_PATH.with_stem(f"decoder_{num_actions}")
+    name = "decoder" if in_maze and num_actions == 4 else f"decoder_{num_actions}"
+    if length == 10 and (shipped := DECODER_PATH.with_stem(name)).exists():
+        return shipped
+    if num_actions > MOST_ACTIONS:
+        advice = "see --num-actions of gps_pretrain_decoder.py, and --decoder-path"
+        raise UserError(f"{num_actions} actions are more than {MOST_ACTIONS}; {advice}")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "protoseq")
+    if not (path := cache / f"{name}_length_{length}.pt").exists():
+        note(f"training a decoder for {num_actions} actions once, into {path}")
+        flags = [] if name == "decoder" else [f"--num-actions={num_actions}"]
+        _train(path, [*flags, f"--sequence-length={length}"])
+    return path
+
+
+def _train(path: Path, flags: list[str]) -> None:
+    """In a process and a folder of its own, away from the run's seeds and from other jobs."""
+    script = find_spec("protoseq.gps_pretrain_decoder")
+    assert script and script.origin
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        command = [sys.executable, script.origin, *flags, "--no-cuda", "--output=decoder.pt"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise UserError(done.stderr.strip().removeprefix("error: "))
+        Path(folder, "decoder.pt").replace(path)
+
+
+def _read(args: Any, num_actions: int) -> tuple[dict[str, Any], str]:
+    """A decoder file's content and its fingerprint."""
+    given = getattr(args, "decoder_path", None)
+    path = Path(given or _usual(args, num_actions))
+    file = files.load(path, "decoder")
+    *_, last = file["decoder"].values()
+    if len(last) != file["pool"].shape[1] * (num_actions + 1):
+        raise UserError(f"{path} is no decoder for {num_actions} actions")
+    if not given and path.parent != DECODER_PATH.parent:
+        args._decoder = path
+    return file, digest(path.read_bytes())
 
 
 def load_decoder(args: Any, num_actions: int) -> tuple[dict[str, Tensor], list[list[int]]]:
     """The decoder's weights and its pool of sequences. Its sizes go into `args`."""
-    path = Path(args.decoder_path or _shipped(args, num_actions))
-    if not args.decoder_path and not path.exists():
-        script = "gps_pretrain_decoder.py" if CHECKOUT else "-m protoseq.gps_pretrain_decoder"
-        raise UserError(
-            f"no decoder is shipped for {num_actions} actions; run `python {script} --num-actions "
-            f"{num_actions} --output {path.name}`, then add --decoder-path {path.name}"
-        )
-    file = files.load(path, "decoder")
-    weights, length = file["decoder"], file["pool"].shape[1]
-    first, *_, last = weights.values()
-    if len(last) != length * (num_actions + 1):
-        raise UserError(f"{path} is no decoder for {num_actions} actions")
-    args.decoder_width, args.latent_size = first.shape
-    args.sequence_length, args.decoder_hash = length, digest(path.read_bytes())
-    return weights, file["pool"].tolist()
+    file, args.decoder_hash = _read(args, num_actions)
+    if args.sequence_length not in (10, length := file["pool"].shape[1]):
+        note(f"--sequence-length {args.sequence_length} gives way to the decoder's, {length}")
+    args.decoder_width, args.latent_size = next(iter(file["decoder"].values())).shape
+    args.sequence_length = length
+    return file["decoder"], file["pool"].tolist()
 
 
 def load_pool(args: Any, num_actions: int) -> list[list[int]]:
-    """The sequences that GPS explores with on this environment, padded with EOS."""
-    path = _shipped(args, num_actions)
-    if not path.exists():
-        raise UserError(f"a pool of sequences is shipped for 2 to 8 actions, not for {num_actions}")
-    return files.load(path, "decoder")["pool"].tolist()
+    """The sequences that GPS explores with, padded with EOS."""
+    file, fingerprint = _read(args, num_actions)
+    if getattr(args, "decoder_path", None):
+        args.decoder_hash = fingerprint
+    return file["pool"].tolist()

@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
+from importlib.metadata import entry_points
 from typing import Any
 
 import gymnasium
@@ -35,6 +36,10 @@ def _registered(env_id: str) -> str:
         except ModuleNotFoundError as error:
             advice = "install it, or run in the folder that holds it"
             raise UserError(f"{env_id} needs the module {error.name}; {advice}") from None
+    if name not in gymnasium.registry:  # as for MinAtar; since 1.0, Gymnasium loads no plug-ins
+        for plugin in entry_points(group="gymnasium.envs", name=name.partition("/")[0]):
+            if not any(spec.namespace == plugin.name for spec in gymnasium.registry.values()):
+                plugin.load()()
     known = {*gymnasium.registry, *(spec.name for spec in gymnasium.registry.values())}
     if name == "Maze-v0":
         raise UserError(f"give the maze's name or file as --env-id: {', '.join(mazes.MAZES)}")

@@ -6,6 +6,7 @@ import os
 import pickle
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -22,7 +23,7 @@ from .ranges import Count, Natural, NonNegative, Share, at_most
 # their content, so the spelling of a path is among them.
 BOOKKEEPING = {"run_dir", "cuda", "cuda_graphs", "num_threads", "torch_deterministic"}
 BOOKKEEPING |= {"capture_video", "save_seconds", "track", "wandb_project_name", "wandb_entity"}
-BOOKKEEPING |= {"env_id", "tasks", "decoder_path", "wall_symbols"}
+BOOKKEEPING |= {"env_id", "tasks", "decoder_path", "wall_symbols", "weights_from"}
 MAZE_FLAGS = ["observation", "reward", "tasks", "min_distance", "max_distance", "train_size"]
 MAZE_FLAGS += ["slip", "wall_symbols"]
 
@@ -54,10 +55,11 @@ _Episodes = Annotated[Count, at_most(1_000_000)]
 class _Notes(metaclass=FromPreset):
     """What the harness notes about an `Args`. Slots keep it out of `vars(args)`."""
 
-    __slots__ = ("_built_with", "_origin", "_maze")
+    __slots__ = ("_built_with", "_origin", "_maze", "_decoder")
     _built_with: tuple[str, bool]  # the preset, and whether it was named
     _origin: "Args"  # of a resolved copy: the caller's arguments
     _maze: tuple[dict[str, Any], Any]  # a maze that has been read, after the flags that mean it
+    _decoder: Path  # one that was trained for this run, and is saved with it
 
 
 @dataclass
@@ -76,6 +78,8 @@ class Args(_Notes):
     """a name for the experiment (default: the script's)"""
     run_dir: str | None = None
     """the run's folder (default: a new one in runs/); a run that is there is resumed"""
+    weights_from: str | None = field(default=None, kw_only=True)
+    """another run's folder or best.pt, whose networks this one begins with"""
     cuda: bool = True
     """train on CUDA if there is a device"""
     torch_deterministic: bool = True
@@ -135,10 +139,11 @@ class DecoderArgs(Args):
     """Those of a script with a pretrained decoder."""
 
     decoder_path: str | None = None
-    """a file from gps_pretrain_decoder.py (default: the shipped one for these actions)"""
+    """a file from gps_pretrain_decoder.py (default: the usual one for these actions)"""
+    sequence_length: Annotated[Count, at_most(100)] = 10
+    """the most moves in a sequence, where no decoder is given"""
 
-    # Not flags: `load_decoder` reads them from that file.
-    sequence_length: Suppress[int] = 10
+    # Not flags: `load_decoder` reads them from the decoder's file.
     latent_size: Suppress[int] = 16
     decoder_width: Suppress[int] = 16
     decoder_hash: Suppress[str] = ""

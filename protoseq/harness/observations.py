@@ -1,7 +1,7 @@
 """Turn any observation into one array: an image [channels, height, width], or a vector."""
 
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 from typing import Any, Literal
 
@@ -87,6 +87,16 @@ def _vector(space: Space) -> _Convert:
     return lambda value: ((np.ravel(value) - middle) / half).astype(np.float32)
 
 
+def _flat(space: Space, is_minigrid: bool) -> _Convert:
+    """For `flat`: bits stay bits, and MiniGrid's codes of object, colour and state get one-hot."""
+    if space.dtype == np.bool_:
+        return lambda value: np.ravel(value).astype(np.uint8)
+    if is_minigrid and (shape := space.shape or ())[2:] == (3,) and shape[0] <= 25:
+        one_hot, starts = np.eye(21, dtype=np.uint8), [0, 11, 17]
+        return lambda codes: one_hot[codes.astype(int) + starts].sum(2, dtype=np.uint8).ravel()
+    return _vector(space)
+
+
 def as_array(env: gymnasium.Env, axes: Axes) -> gymnasium.Env:
     """Beside an image, every other number becomes a channel of its own, the same in each cell."""
     parts = [(path, part) for path, part in _parts(env.observation_space) if not _is_text(part)]
@@ -98,7 +108,9 @@ def as_array(env: gymnasium.Env, axes: Axes) -> gymnasium.Env:
     sides = {convert(samples[path]).shape[1:] for path, convert in pictures.items()}
     if len(sides) > 1:
         raise UserError(f"the observation has images of several sizes, {sorted(sides)}; keep one")
-    converters = {path: pictures.get(path) or _vector(part) for path, part in parts}
+    is_minigrid = "mission" in left_out(env.observation_space)
+    vector = partial(_flat, is_minigrid=is_minigrid) if axes == "flat" else _vector
+    converters = {path: pictures.get(path) or vector(part) for path, part in parts}
 
     def channels(array: np.ndarray) -> np.ndarray:
         if array.ndim == 1:

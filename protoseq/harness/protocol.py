@@ -9,15 +9,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium
 from torch import nn
+from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from mazes import UserError, note
 
-from . import errors, files, video
+from . import errors, files, video, warm_start
 from .devices import note_unused_card
 from .environments import MakeEnv
 from .flags import Args
@@ -30,10 +31,7 @@ from .resuming import RandomStreams, check_same_run, restore
 from .scoring import Scores, describe
 from .tracking import check_tracking, start_tracking
 from .upgrade import FORMAT
-from .wrappers import for_scoring, wrapper_state
-
-if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
+from .wrappers import for_scoring, restore_wrappers, wrapper_state
 
 
 class Run:
@@ -63,6 +61,10 @@ class Run:
         width = self._scoring.width  # this tries copies of the environment
 
         args.exp_name = args.exp_name or Path(script_of(policy)[0]).stem
+        begun = args.run_dir and any(Path(args.run_dir).glob("*.pt"))
+        self._source: dict[str, Any] = {}  # the checkpoint of --weights-from
+        if args.weights_from and not begun:
+            self._source = warm_start.read_source(args, policy)
         if args.run_dir is None:
             args.run_dir = str(files.new_run_dir(Path(args.env_id).stem, args.exp_name, args.seed))
             if hasattr(args, "_origin") and not is_preset(args._origin):
@@ -72,7 +74,7 @@ class Run:
         self._history: list[dict[str, Any]] = []
         self._best: dict[str, Any] = {}
         self._result: dict[str, Any] = {}  # of a run that was finished before
-        self._tested: tuple[int, Sequence[Played]] = 0, []  # a kept policy's step, and its test
+        self._tested: tuple[int, Sequence[Played]] = -1, []  # a kept policy's step, and its test
         self._evaluated = 0  # the round number of the latest evaluation
         print(f"{algorithm}, preset {args.preset}, on {self._header['device']}, seed {args.seed}")
         print(f"{self._scoring}\nInput: {describe_input(env.observation_space)}", flush=True)
@@ -105,18 +107,31 @@ class Run:
         elif (self.dir / "best.pt").exists():
             raise UserError(f"{self.dir} holds a run without its resume.pt; use a new --run-dir")
         else:
-            self._save(step)
+            self._begin()
         errors.begun.append(self.dir)
         self._tracker = start_tracking(self._args, self._header, self.dir)
         self._saved, self._first = time.perf_counter(), (step, time.perf_counter())
         self._bar = tqdm(total=self.total_timesteps, initial=step, unit="move", disable=None)
         return step
 
+    def _begin(self) -> None:
+        if self._source:
+            warm_start.load_networks(str(self._args.weights_from), self._source, self._parts)
+            restore_wrappers(self._env, self._source["statistics"], generators=False)
+            self._header |= warm_start.origin(self._source)
+            with SummaryWriter(self.dir) as writer:
+                self._evaluate([0], writer)
+        self._save(0)
+        if hasattr(self._args, "_decoder"):
+            with files.replacing(self.dir / "decoder.pt") as file:
+                file.write(self._args._decoder.read_bytes())
+
     def _restore(self, state: dict[str, Any]) -> int:
         self._refuse_another(state, state["evaluated"])
         restore(self._parts, state["parts"], self.dir / "resume.pt")
         self._evaluated, self._history = state["evaluated"], state["history"]
         self._best = state["best"]
+        self._header |= {key: state[key] for key in ("start", "start_hash") if key in state}
 
         # The files name every version of the script that has trained the run, and no other.
         versions = state["script_hash"].split("+") if state["step"] else []
@@ -146,7 +161,7 @@ class Run:
     def steps_per_second(self, step: int) -> float:
         return (step - self._first[0]) / (time.perf_counter() - self._first[1])
 
-    def log_episodes(self, step: int, lengths: Sequence[int], writer: "SummaryWriter") -> None:
+    def log_episodes(self, step: int, lengths: Sequence[int], writer: SummaryWriter) -> None:
         """CleanRL's charts, as means of the last 100 episodes; and the moves per decision, of
         the policy in its latest validation and of the latest episode, whose `lengths` are given.
         """
@@ -159,7 +174,7 @@ class Run:
         writer.add_scalar("charts/exploring_sequence_length", fmean(lengths), step)
         writer.add_scalar("charts/SPS", self.steps_per_second(step), step)
 
-    def end_episode(self, step: int, losses: Mapping[str, Any], writer: "SummaryWriter") -> None:
+    def end_episode(self, step: int, losses: Mapping[str, Any], writer: SummaryWriter) -> None:
         """Validate, test and save, when they are due. `losses` are the latest ones."""
         self._bar.update(min(step, self.total_timesteps) - self._bar.n)
         due = self._due(step)
@@ -173,11 +188,13 @@ class Run:
             what = bad[0] if bad else "the policy"
             raise UserError(f"{what} is not finite at step {step}; the checkpoints are from before")
         self._evaluate(due, writer)
+        if due:
+            self._bar.set_postfix_str(f"validation {describe(self._validated)}", refresh=False)
         if save:
             writer.flush()
             self._save(step)
 
-    def finish(self, step: int, writer: "SummaryWriter") -> dict[str, Any]:
+    def finish(self, step: int, writer: SummaryWriter) -> dict[str, Any]:
         """Test the kept policy, write test.json, and return its content."""
         if not self._result:
             self._evaluate(self._due(step), writer)
@@ -224,26 +241,27 @@ class Run:
             marks.update(range((self._evaluated // every + 1) * every, last + 1, every))
         return sorted(marks)
 
-    def _evaluate(self, marks: list[int], writer: "SummaryWriter") -> None:
+    def _evaluate(self, marks: list[int], writer: SummaryWriter) -> None:
         for mark in marks:
             self._statistics = wrapper_state(self._env)
             for split in self._scoring.logged_splits:  # "val" comes last
                 episodes = self._scoring.play(self._policy, self._scoring.episodes(split))
                 scores = self._record(mark, split, episodes, writer)
-            self._bar.set_postfix_str(f"validation {describe(scores)}", refresh=False)
+            self._validated = scores
             merit = self._scoring.merit(scores)
             if not self._best or merit > self._best["merit"]:
-                weights = {k: v.to("cpu", copy=True) for k, v in self._policy.state_dict().items()}
-                self._best = {"step": mark, "merit": merit, "policy": weights}
-                self._best["statistics"] = self._statistics
+                self._best = {"step": mark, "merit": merit, "statistics": self._statistics}
+                self._best["policy"] = _weights(self._policy)
+                if "target_critic" in self._parts:  # for a run that starts from this one
+                    self._best["critic"] = _weights(self._parts["target_critic"])
                 with suppress(files.InUse):  # `finish` writes it again
                     self._write_best()
-            if mark % self._args.test_frequency == 0 or mark == self.total_timesteps:
+            if (mark and mark % self._args.test_frequency == 0) or mark == self.total_timesteps:
                 self._record(mark, "test", self._test(), writer)
             self._evaluated = mark
 
     def _record(
-        self, step: int, split: str, episodes: Sequence[Played], writer: "SummaryWriter"
+        self, step: int, split: str, episodes: Sequence[Played], writer: SummaryWriter
     ) -> Scores:
         scores = self._scoring.scores(episodes)
         self._history.append({"step": step, "split": split, **scores})
@@ -281,6 +299,10 @@ class Run:
         except files.InUse as error:
             note(f"{error}; the run goes on without this save")
         self._saved = time.perf_counter()
+
+
+def _weights(network: nn.Module) -> dict[str, Any]:
+    return {name: value.to("cpu", copy=True) for name, value in network.state_dict().items()}
 
 
 def _copier(env: gymnasium.Env) -> MakeEnv:

@@ -97,6 +97,8 @@ def check_same_run(saved: dict[str, Any], wanted: dict[str, Any], folder: Path) 
         differences = [f"its map or its tasks have changed; it was trained on {saved['env_id']}"]
     elif not differences and saved.get("maze_hash") != wanted.get("maze_hash"):
         differences = ["its map or its tasks have changed"]
+    elif bool(old["weights_from"]) != bool(new["weights_from"]):
+        differences = [f"--weights-from was {old['weights_from']}, not {new['weights_from']}"]
     elif not differences and saved["exact_kwargs"] not in (None, wanted["exact_kwargs"]):
         differences = ["its --env-kwargs had other values"]
     elif saved["defaults"] is not None and saved["wrappers"] != wanted["wrappers"]:

@@ -11,12 +11,14 @@ from protoseq.harness.flags import BOOKKEEPING
 
 from .results import Result
 
-_HASHES = {"maze_hash", "task_hash", "trained_on"}
+_HASHES = {"maze_hash", "task_hash", "trained_on", "start_hash", "decoder_hash"}
+_ALWAYS = {"decoder", "start"}  # what was learnt elsewhere is named even in a table of one row
 _BY_MAZE = {"total_timesteps", "min_distance", "max_distance", "step_limit", *_HASHES}
-_BY_MAZE |= {"decoder_hash", "decoder_width", "wrappers", "env_kwargs"}
+_BY_MAZE |= {"wrappers", "env_kwargs"}
 # These change the problem or the budget, so they are named between any two methods that differ.
 _CONDITIONS = {"total_timesteps", "step_limit", "train_size", "val_size", "min_distance"}
 _CONDITIONS |= {"max_distance", "reward", "slip", "env_kwargs", "wrappers"}
+_UNNAMED = {"seed", "decoder_width", *BOOKKEEPING}
 _Settings = dict[str, str]
 
 
@@ -52,17 +54,19 @@ def _defaults(results: list[Result]) -> dict[Any, dict[str, Any]]:
     return found
 
 
-def _settings(result: Result, defaults: dict, merge_versions: bool) -> _Settings:
+def _settings(result: Result, defaults: dict, decoders: dict, merge_versions: bool) -> _Settings:
     values = defaults[None] | defaults[result.get("script")] | result["args"]
-    values |= {key: result[key] for key in ("script", "replay", *_HASHES) if key in result}
+    values |= {key: result[key] for key in ("script", "replay", "start", *_HASHES) if key in result}
     values |= {"total_timesteps": result["step"]}
+    if name := decoders.get(values.get("decoder_hash")):
+        values["decoder"] = name
     values["wrappers"] = "+".join(result.get("wrappers", [])) or "none"
     if not merge_versions and "script_hash" in result:
         values["version"] = "+".join(part[:6] for part in result["script_hash"].split("+"))
     if isinstance(values.get("env_kwargs"), dict):
         exact = values["env_kwargs"] | (result.get("exact_kwargs") or {})
         values["env_kwargs"] = dict(sorted(exact.items()))
-    return {key: str(value) for key, value in values.items() if key not in {"seed", *BOOKKEEPING}}
+    return {key: str(value) for key, value in values.items() if key not in _UNNAMED}
 
 
 def _maze_name(result: Result) -> tuple[str, str]:
@@ -99,7 +103,7 @@ def _methods(keys: list[_Key]) -> dict[_Key, str]:
     for key in keys:
         own, kind = dict(key.settings), (key.algorithm, key.preset)
         names = varying[kind] - _BY_MAZE | varying[key.maze, *kind] - _HASHES
-        names |= varying[key.maze,] & _CONDITIONS
+        names |= varying[key.maze,] & _CONDITIONS | _ALWAYS
         shown[key] = {name: own[name] for name in names if name in own}
 
     versions: dict[tuple, set[str]] = defaultdict(set)  # two scripts are no two versions of one
@@ -133,9 +137,11 @@ def _name(key: _Key, details: _Settings) -> str:
 
 def group_results(results: list[Result], merge_versions: bool = False) -> list[Group]:
     runs: dict[_Key, dict[int, Result]] = defaultdict(dict)
-    defaults = _defaults(results)
+    defaults, flags = _defaults(results), [result["args"] for result in results]
+    paths = {each.get("decoder_hash"): each.get("decoder_path") for each in flags}
+    decoders = {key: Path(path).name for key, path in paths.items() if key and path}
     for maze, result in zip(_maze_names(results), results, strict=True):
-        settings = tuple(sorted(_settings(result, defaults, merge_versions).items()))
+        settings = tuple(sorted(_settings(result, defaults, decoders, merge_versions).items()))
         seeds = runs[_Key(maze, result["algorithm"], result["preset"], settings)]
         if (first := seeds.setdefault(result["seed"], result)) is not result:
             note(f"{result['source']} repeats the settings and seed of {first['source']}; left out")

@@ -154,7 +154,8 @@ def test_the_band_is_students_interval():
 def test_the_papers_novel_sequences_are_outside_the_pool():
     novel = "1211 110 3101 0031 332 303 1123 201 003303 3312 2113"  # Section 5
     episodes = [{"plans": [*novel.split(), "0", "1111111111", "0033", "21", "cut by the goal"]}]
-    assert outside_pool({"args": {"decoder_path": None}, "per": 1, "episodes": episodes}) == 11 / 15
+    args = {"decoder_path": None, "latent_size": 16}
+    assert outside_pool({"args": args, "per": 1, "episodes": episodes}) == 11 / 15
     assert outside_pool({"args": {}, "episodes": episodes}) is None
 
 

@@ -139,6 +139,23 @@ def test_minigrid(capsys):
     assert capsys.readouterr().err.count("left out: mission") == 1
 
 
+def test_minigrids_codes_are_one_hot_when_flat():
+    pytest.importorskip("minigrid")
+    name = "minigrid:MiniGrid-DoorKey-5x5-v0"
+    seen = maze_env.make(gps.Args(env_id=name, image_axes="flat")).reset(seed=3)[0]
+    own = gymnasium.make(name).reset(seed=3)[0]
+    assert seen.dtype == np.uint8 and seen[:4].tolist() == np.eye(4)[own["direction"]].tolist()
+    codes = seen[4:].reshape(7, 7, 21).nonzero()[2].reshape(7, 7, 3) - [0, 11, 17]
+    assert (codes == own["image"]).all() and len(np.unique(codes)) > 3
+
+
+def test_minatar_needs_no_import_and_its_bits_stay_bits():
+    pytest.importorskip("minatar")
+    seen = maze_env.make(gps.Args(env_id="MinAtar/Breakout-v1", image_axes="flat")).reset(seed=3)[0]
+    own = gymnasium.make("MinAtar/Breakout-v1").reset(seed=3)[0]
+    assert seen.dtype == np.uint8 and seen.tolist() == own.ravel().tolist()
+
+
 @pytest.mark.parametrize(
     ("name", "words", "keywords", "message"),
     [
@@ -158,7 +175,7 @@ def test_minigrid(capsys):
         ("dqn", "Habits-v0", {"observation": "text"}, "observations must be Box"),
         ("dqn", "Habits-v0 --buffer-size 1e6", {"observation": "film"}, "lower --buffer-size"),
         ("dqn", "Habits-v0 --capture-video", {}, "render_mode"),
-        ("gps", "Habits-v0", {"action": "many"}, "gps_pretrain_decoder.py --num-actions 11"),
+        ("gps", "Habits-v0", {"action": "a hundred"}, "100 actions are more than 64"),
     ],
 )
 def test_bad_input_gets_one_line(name, words, keywords, message):
