@@ -5,7 +5,7 @@ B is the batch. docs/baselines.md sets the baselines side by side.
 
 import copy
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import gymnasium
@@ -27,8 +27,8 @@ from maze_env import Count, Natural, NonNegative, Positive, Share, Size
 class Args(maze_env.Args):
     """Train DQN. The defaults shown are those of the chosen preset."""
 
-    preset: Literal["fast", "paper", "control"] = "fast"  # type: ignore[assignment]
-    """a set of defaults: `fast` or the `paper`'s on mazes, `control` anywhere else"""
+    preset: Literal["fast", "paper", "control", "tiles"] = "fast"  # type: ignore[assignment]
+    """`fast` or the `paper`'s on mazes; `tiles` on MiniGrid and MinAtar; else `control`"""
     layers: tuple[Size, ...] = (128, 128)
     """the hidden layers"""
     layer_norm: bool = False
@@ -66,6 +66,8 @@ class Args(maze_env.Args):
     decoder_path: str | None = None
     """a file from gps_pretrain_decoder.py to take that pool from"""
     decoder_hash: tyro.conf.Suppress[str] = ""  # no flag: that file's fingerprint
+    sequence_length: Count = 10
+    """the most moves in a sequence of the pool, where no such file is given"""
 
 
 PRESETS = {
@@ -97,6 +99,16 @@ PRESETS = {
         target_network_frequency=8,
     ),
 }
+PRESETS["tiles"] = replace(
+    PRESETS["control"],
+    preset="tiles",
+    image_axes="flat",
+    sequence_length=4,
+    gamma=0.95,
+    learning_rate=5e-4,
+    batch_size=64,
+    exploration_steps=40_000,
+)
 
 
 def make_env(args: Args) -> gymnasium.Env:
@@ -269,8 +281,10 @@ def train(args: Args) -> maze_env.Result:
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
     optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, **adam)
     buffer = ReplayBuffer(args.buffer_size, spaces[0], (), device)
-    pool = maze_env.load_pool(args, policy.num_actions) if args.explore_sequences else None
-    if args.decoder_path and not pool:
+    pool = None
+    if args.explore_sequences:
+        pool = maze_env.load_pool(args, policy.num_actions, args.sequence_length)
+    elif args.decoder_path:
         raise maze_env.UserError("--decoder-path needs --explore-sequences")
 
     def update(batch: Batch) -> dict[str, Tensor]:

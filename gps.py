@@ -12,7 +12,7 @@ GPS+ is our addition to the paper. On a first reading, skip its section and each
 import copy
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import gymnasium
@@ -37,8 +37,8 @@ EMPTY_REWARD = -20.0  # and is replayed with this reward
 class Args(maze_env.DecoderArgs):
     """Train GPS. Begin with --env-id and --use-gumbel; the other defaults are the preset's."""
 
-    preset: Literal["fast", "paper", "best", "control"] = "fast"  # type: ignore[assignment]
-    """a set of defaults: `fast`, the `paper`'s or our `best` on mazes, `control` anywhere else"""
+    preset: Literal["fast", "paper", "best", "control", "tiles"] = "fast"  # type: ignore[assignment]
+    """`fast`, the `paper`'s or our `best` on mazes; `tiles` on MiniGrid, MinAtar; else `control`"""
     use_gumbel: bool = False
     """sample sequences by Gumbel-softmax (GPS) instead of taking the argmax (GPS-D)"""
     temperature: Positive = 1.0
@@ -171,6 +171,22 @@ PRESETS = {
         relative_cost=True,
     ),
 }
+PRESETS["tiles"] = replace(
+    PRESETS["control"],
+    preset="tiles",
+    use_gumbel=True,
+    image_axes="flat",
+    sequence_length=4,
+    gamma=0.95,
+    learning_rate=5e-4,
+    actor_learning_rate=5e-4,
+    buffer_size=100_000,
+    batch_size=64,
+    exploration_steps=40_000,
+    length_bonus=0.05,
+    decision_cost=0.15,
+    success_share=0.25,
+)
 
 
 def make_env(args: Args) -> gymnasium.Env:

@@ -38,6 +38,9 @@ _SLIPPING = {"GPS": _GPS, "GPS+": _BEST, "DQN": "dqn", "TempoRL": "temporl"}
 _FIVE = {"GPS": _GPS, "GPS-D": "gps", "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"}
 _PLACES = "--observation places --total-timesteps 100000"
 _CLAIM = "8x8", "16x16", "16x16_corridors"
+_TILES = {"GPS+": "gps --preset tiles", "DQN": "dqn --preset tiles"}
+_DOORKEY = "minigrid:MiniGrid-DoorKey-5x5-v0", "minigrid:MiniGrid-DoorKey-6x6-v0"
+_MINATAR = "--total-timesteps 500000 --val-frequency 50000 --test-frequency 500000"
 
 
 def _on_the_image(updates: str) -> dict[str, str]:
@@ -150,6 +153,21 @@ _EXPERIMENTS = {
             "LunarLander-v3": "--total-timesteps 300000 --val-frequency 20000",
             "minigrid:MiniGrid-Empty-8x8-v0": "--total-timesteps 50000",
             "minigrid:MiniGrid-DoorKey-5x5-v0": "--total-timesteps 40000",
+        },
+        has_paper_preset=False,
+    ),
+    "doorkey": _Experiment(
+        _TILES | {"DQN-seq": f"{_DQN_SEQ} --preset tiles"},
+        env_ids=_DOORKEY,
+        flags={_DOORKEY[1]: "--total-timesteps 300000 --val-frequency 20000"},
+        has_paper_preset=False,
+    ),
+    "minatar": _Experiment(
+        _TILES,
+        env_ids=("MinAtar/Breakout-v1", "MinAtar/Freeway-v1"),
+        flags={  # a game of Freeway lasts 2501 moves, and its score varies little
+            "MinAtar/Breakout-v1": _MINATAR,
+            "MinAtar/Freeway-v1": f"{_MINATAR} --step-limit 2501 --val-size 5 --test-size 20",
         },
         has_paper_preset=False,
     ),

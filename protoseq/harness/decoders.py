@@ -14,14 +14,13 @@ from mazes import UserError, digest, note
 
 from . import files, on_maze
 from .actions import MOST_ACTIONS
-from .flags import DecoderArgs
+from .presets import presets_of
 
 DECODER_PATH = Path(__file__).parents[1] / "pretrained" / "decoder.pt"  # the mazes' own
 
 
-def _usual(args: Any, num_actions: int) -> Path:
+def _usual(args: Any, num_actions: int, length: int) -> Path:
     """The decoder that the run was begun with, or a shipped one, or one that is trained now."""
-    length = args.sequence_length if isinstance(args, DecoderArgs) else 10
     own = Path(args.run_dir or "", "decoder.pt")
     if args.run_dir and own.exists() and files.load(own, "decoder")["pool"].shape[1] == length:
         return own
@@ -53,10 +52,10 @@ def _train(path: Path, flags: list[str]) -> None:
         Path(folder, "decoder.pt").replace(path)
 
 
-def _read(args: Any, num_actions: int) -> tuple[dict[str, Any], str]:
+def _read(args: Any, num_actions: int, length: int) -> tuple[dict[str, Any], str]:
     """A decoder file's content and its fingerprint."""
     given = getattr(args, "decoder_path", None)
-    path = Path(given or _usual(args, num_actions))
+    path = Path(given or _usual(args, num_actions, length))
     file = files.load(path, "decoder")
     *_, last = file["decoder"].values()
     if len(last) != file["pool"].shape[1] * (num_actions + 1):
@@ -68,17 +67,18 @@ def _read(args: Any, num_actions: int) -> tuple[dict[str, Any], str]:
 
 def load_decoder(args: Any, num_actions: int) -> tuple[dict[str, Tensor], list[list[int]]]:
     """The decoder's weights and its pool of sequences. Its sizes go into `args`."""
-    file, args.decoder_hash = _read(args, num_actions)
-    if args.sequence_length not in (10, length := file["pool"].shape[1]):
+    file, args.decoder_hash = _read(args, num_actions, args.sequence_length)
+    length, usual = file["pool"].shape[1], presets_of(args).get(args.preset, type(args))
+    if args.sequence_length not in (length, usual.sequence_length):
         note(f"--sequence-length {args.sequence_length} gives way to the decoder's, {length}")
     args.decoder_width, args.latent_size = next(iter(file["decoder"].values())).shape
     args.sequence_length = length
     return file["decoder"], file["pool"].tolist()
 
 
-def load_pool(args: Any, num_actions: int) -> list[list[int]]:
+def load_pool(args: Any, num_actions: int, length: int = 10) -> list[list[int]]:
     """The sequences that GPS explores with, padded with EOS."""
-    file, fingerprint = _read(args, num_actions)
+    file, fingerprint = _read(args, num_actions, length)
     if getattr(args, "decoder_path", None):
         args.decoder_hash = fingerprint
     return file["pool"].tolist()

@@ -18,8 +18,8 @@ _QUICK_MAZES = ("8x8", "16x16", "24x24", "16x16_corridors")
 
 def run_length(env_id: str, preset: str) -> int:
     """The default of --total-timesteps."""
-    lengths = {"control": (100_000, 100_000), "best": (150_000, 500_000)}
-    lengths["paper"] = 1_000_000, 1_500_000
+    lengths = {"best": (150_000, 500_000), "paper": (1_000_000, 1_500_000)}
+    lengths["control"] = lengths["tiles"] = 100_000, 100_000
     short, long = lengths.get(preset, (100_000, 300_000))
     return short if env_id in _QUICK_MAZES else long
 
@@ -38,8 +38,9 @@ def resolve(args: _A, presets: Mapping[str, _A] | None = None) -> _A:
         environments.check(args)
         with (in_script(args, "make_env") or environments.make)(args) as env:
             trial.try_interface(args.env_id, env)
-        if presets and args.preset != (usual := usual_preset(args.env_id, presets)) == "control":
-            note(f"the preset {args.preset} was made for mazes; {usual} suits {args.env_id}")
+        usual = usual_preset(args.env_id, presets) if presets else None
+        if usual == "control" and args.preset in ("fast", "paper", "best"):
+            note(f"the preset {args.preset} was made for mazes; control suits {args.env_id}")
     if hasattr(args, "exploration_fraction"):
         _settle_exploration(args)
     return args
