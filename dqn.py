@@ -105,8 +105,7 @@ PRESETS["tiles"] = replace(
     image_axes="flat",
     sequence_length=4,
     gamma=0.95,
-    learning_rate=5e-4,
-    batch_size=64,
+    learning_rate=2.5e-4,
     exploration_steps=40_000,
 )
 

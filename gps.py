@@ -183,7 +183,7 @@ PRESETS["tiles"] = replace(
     buffer_size=100_000,
     batch_size=64,
     exploration_steps=40_000,
-    length_bonus=0.05,
+    length_bonus=0.04,
     decision_cost=0.15,
     success_share=0.25,
 )

@@ -39,7 +39,8 @@ _FIVE = {"GPS": _GPS, "GPS-D": "gps", "DQN": "dqn", "DAR": "dar", "TempoRL": "te
 _PLACES = "--observation places --total-timesteps 100000"
 _CLAIM = "8x8", "16x16", "16x16_corridors"
 _TILES = {"GPS+": "gps --preset tiles", "DQN": "dqn --preset tiles"}
-_DOORKEY = "minigrid:MiniGrid-DoorKey-5x5-v0", "minigrid:MiniGrid-DoorKey-6x6-v0"
+_SMALL, _MEDIUM, _LARGE = (f"minigrid:MiniGrid-DoorKey-{n}x{n}-v0" for n in (5, 6, 8))
+_LONG = "--total-timesteps 300000 --val-frequency 25000 --val-size 20 --test-frequency 300000"
 _MINATAR = "--total-timesteps 500000 --val-frequency 50000 --test-frequency 500000"
 
 
@@ -158,8 +159,21 @@ _EXPERIMENTS = {
     ),
     "doorkey": _Experiment(
         _TILES | {"DQN-seq": f"{_DQN_SEQ} --preset tiles"},
-        env_ids=_DOORKEY,
-        flags={_DOORKEY[1]: "--total-timesteps 300000 --val-frequency 20000"},
+        env_ids=(_SMALL, _MEDIUM),
+        flags={_MEDIUM: _LONG},
+        has_paper_preset=False,
+    ),
+    "demonstrations": _Experiment(  # docs/decoders.md makes the decoders of this and the next
+        {
+            "GPS+, demonstrations": "gps --preset tiles --decoder-path doorkey.pt",
+            "DQN-seq, demonstrations": f"{_DQN_SEQ} --preset tiles --decoder-path doorkey.pt",
+        },
+        env_ids=(_MEDIUM,),
+        has_paper_preset=False,
+    ),
+    "transfer": _Experiment(
+        {"GPS+, own sequences": f"gps --preset tiles --decoder-path own.pt {_LONG}"},
+        env_ids=(_MEDIUM, _LARGE),
         has_paper_preset=False,
     ),
     "minatar": _Experiment(

@@ -33,6 +33,7 @@ import gps_pretrain_decoder as pretrain
 import maze_env
 import temporl
 from maze_env import UserError
+from protoseq.harness.sequences import read_sequences
 
 CPU = torch.device("cpu")
 CONTINUOUS = "gps_continuous_action"
@@ -147,6 +148,16 @@ def test_minigrids_codes_are_one_hot_when_flat():
     assert seen.dtype == np.uint8 and seen[:4].tolist() == np.eye(4)[own["direction"]].tolist()
     codes = seen[4:].reshape(7, 7, 21).nonzero()[2].reshape(7, 7, 3) - [0, 11, 17]
     assert (codes == own["image"]).all() and len(np.unique(codes)) > 3
+
+
+def test_the_demonstrations_open_their_doors():
+    pytest.importorskip("minigrid")
+    env = gymnasium.make("minigrid:MiniGrid-DoorKey-6x6-v0")
+    episodes = read_sequences(str(ROOT / "experiments/doorkey.txt"), 7)
+    assert len(episodes) == 20 and sum(map(len, episodes)) == 246
+    for seed, episode in enumerate(episodes):
+        env.reset(seed=seed)
+        assert [env.step(action)[2] for action in episode].index(True) == len(episode) - 1
 
 
 def test_minatar_needs_no_import_and_its_bits_stay_bits():
