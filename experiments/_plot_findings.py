@@ -167,11 +167,12 @@ def dial(
     found = compare(read(paths))
     if not any(", first " in label for label in found.controls):
         raise UserError("this figure needs the export of the experiment `dial`")
-    with _panels(out, len(found.methods), 2, (4.2, 3), "Means over the seeds") as panels:
-        for method, axes in zip(found.methods, panels):
+    with _panels(out, 1, 1, (6, 3.4), "Means over the seeds, with k beside the points") as [axes]:
+        for method in found.methods:
             cuts = [found.runs(found.mazes[0], m) for m in found.controls if f"{method}," in m]
             points = [np.mean([(run["sgf"], run["return"]) for run in runs], 0) for runs in cuts]
-            axes.plot(*np.transpose(points), marker="o")
+            axes.plot(*np.transpose(points), marker="o", label=_text(method))
             for k in 1, 2, 3, len(points):
-                axes.annotate(f"k = {k}", points[k - 1], (4, 4), textcoords="offset points")
-            axes.set(title=_text(method), xlabel="Decisions (SGF)", ylabel="Test return")
+                axes.annotate(k, points[k - 1], (0, 6), textcoords="offset points", ha="center")
+        axes.margins(0.1)
+        axes.set(xlabel="Decisions (SGF)", ylabel="Test return")
