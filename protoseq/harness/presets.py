@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from mazes import UserError, is_maze
 
+from .help import first_flags
+
 _A = TypeVar("_A")
 
 
@@ -85,4 +87,7 @@ def read_preset(presets: Mapping[str, _A], argv: list[str] | None) -> tuple[_A, 
     parser.add_argument("--preset", nargs="?")
     parser.add_argument("--env-id", "--env_id", nargs="?", default="8x8", const="")  # any maze
     given, _ = parser.parse_known_args(argv)
-    return presets.get(given.preset) or presets[usual_preset(given.env_id, presets)], argv
+    preset = presets.get(given.preset) or presets[usual_preset(given.env_id, presets)]
+    if {"-h", "--help"} & set(argv):
+        print(first_flags(preset))
+    return preset, argv

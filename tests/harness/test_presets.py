@@ -1,6 +1,7 @@
 """An `Args` holds its preset's values, and `train` changes nothing in it but the folder."""
 
 import json
+import re
 import runpy
 from dataclasses import asdict, dataclass, replace
 from importlib import import_module
@@ -91,3 +92,13 @@ def test_a_folder_that_train_chose_can_be_named_to_extend_its_run():
     dqn.train(first := tiny_args("dqn", total_timesteps=200, run_dir=None))
     dqn.train(tiny_args("dqn", run_dir=first.run_dir))
     assert len(list(Path("runs").iterdir())) == 1
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_help_begins_with_a_few_flags_that_exist(script, capsys):
+    with pytest.raises(SystemExit):
+        import_module(script).parse_args(["--help"])
+    first, whole = capsys.readouterr().out.split("usage:")
+    flags = set(re.findall(r"--[\w-]+", first))
+    assert 7 < len(flags) <= 10 and flags <= set(re.findall(r"--[\w-]+", whole))
+    assert ("--use-gumbel" in flags) == ("--use-gumbel" in whole)
