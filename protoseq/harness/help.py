@@ -16,11 +16,11 @@ _FIRST = {
 }
 
 
-def first_flags(args: Any) -> str:
+def first_flags(args: Any, has_presets: bool) -> str:
     """The flags that most runs need, of those that this script has."""
     lines = [
         f"  --{name.replace('_', '-'):<18}{meaning}"
         for name, meaning in _FIRST.items()
-        if hasattr(args, name)
+        if (has_presets if name == "preset" else hasattr(args, name))
     ]
     return "\n".join(["The flags to begin with (all others follow):", *lines, ""])

@@ -89,5 +89,5 @@ def read_preset(presets: Mapping[str, _A], argv: list[str] | None) -> tuple[_A, 
     given, _ = parser.parse_known_args(argv)
     preset = presets.get(given.preset) or presets[usual_preset(given.env_id, presets)]
     if {"-h", "--help"} & set(argv):
-        print(first_flags(preset))
+        print(first_flags(preset, has_presets=len(presets) > 1))
     return preset, argv

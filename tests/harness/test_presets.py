@@ -100,5 +100,5 @@ def test_the_help_begins_with_a_few_flags_that_exist(script, capsys):
         import_module(script).parse_args(["--help"])
     first, whole = capsys.readouterr().out.split("usage:")
     flags = set(re.findall(r"--[\w-]+", first))
-    assert 7 < len(flags) <= 10 and flags <= set(re.findall(r"--[\w-]+", whole))
+    assert 7 <= len(flags) <= 10 and flags <= set(re.findall(r"--[\w-]+", whole))
     assert ("--use-gumbel" in flags) == ("--use-gumbel" in whole)

@@ -50,7 +50,7 @@ def test_every_script_seeds_in_the_same_way():
 def test_without_gps_plus_the_papers_method_is_left(preset):
     text = re.sub(r"# --- Beyond the paper.*# --- End of GPS\+ ---", "", text_of("gps"), flags=re.S)
     text = re.sub(r"    # The flags of GPS\+.*?\n\n\n", "\n\n", text, flags=re.S)
-    text = re.sub(r'    "best": .*?\n}', "}", text, flags=re.S)
+    text = re.sub(r'    "best": .*?\n\n\n', "}\n\n\n", text, flags=re.S)
     text = re.sub(r"(= |return ).* if .* else (.*)  # GPS\+\n", r"\1\2\n", text)
     Path("plain.py").write_text(re.sub(r".*  # GPS\+\n", "", text), "utf-8")
     script = copy_of(Path("plain.py").resolve())
