@@ -15,7 +15,7 @@ from experiments import tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES_OF_RESULTS = ["results", "experiments", "environments", "continuous", "gps-plus", "sequences"]
-PAGES_OF_RESULTS += ["exercises"]
+PAGES_OF_RESULTS += ["exercises", "decoders"]
 SOURCE = (ROOT / "gps.py").read_text("utf-8")
 
 
