@@ -2,6 +2,7 @@
 
 import json
 from importlib import import_module
+from itertools import count
 from pathlib import Path
 
 import faulty_envs
@@ -11,6 +12,7 @@ import torch
 from conftest import assert_same_training, saved, tiny_args
 from faulty_envs import SkipsFrames, true_return
 from gymnasium import wrappers
+from gymnasium.envs.toy_text import frozen_lake
 
 import dqn
 import evaluate
@@ -42,9 +44,13 @@ def test_copies_that_share_a_simulator_are_scored_one_at_a_time(env, capsys):
     assert ("one at a time" in out) == (env == "OneSimulator") and not notes
 
 
-def test_copies_are_the_same_or_a_line_says_so(capsys):
+def test_copies_are_the_same_or_a_line_says_so(capsys, monkeypatch):
     assert len({episode["return"] for episode in run("DrawnWhenMade")["episodes"]}) == 1
     assert not capsys.readouterr().err
+
+    # Left unseeded, two lakes are now and then alike as far as the trial's moves reach.
+    draw, seeds = frozen_lake.generate_random_map, count()
+    monkeypatch.setattr(frozen_lake, "generate_random_map", lambda: draw(seed=next(seeds)))
     run("FrozenLake-v1", "--run-dir", "lake", map_name=None)
     assert capsys.readouterr().err.count("is another environment") == 1
 
