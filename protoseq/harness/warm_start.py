@@ -38,6 +38,8 @@ def _check_shapes(name: str, weights: dict[str, Any], network: nn.Module) -> Non
 def origin(source: dict[str, Any]) -> dict[str, str]:
     """How tables name the source. It is the same for all seeds of one method."""
     settings = {k: v for k, v in source["args"].items() if k not in {"seed", *BOOKKEEPING}}
+    if not settings.get("decoder_path"):  # the usual decoder differs a little between processors
+        settings.pop("decoder_hash", None)
     return {
         "start": f"{source['algorithm']} on {Path(source['env_id']).name}",
         "start_hash": digest(repr([sorted(settings.items()), source.get("start_hash")]).encode()),

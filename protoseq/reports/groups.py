@@ -60,6 +60,8 @@ def _settings(result: Result, defaults: dict, decoders: dict, merge_versions: bo
     values |= {"total_timesteps": result["step"]}
     if name := decoders.get(values.get("decoder_hash")):
         values["decoder"] = name
+    else:  # the usual decoder, whose last digits depend on the processor that trained it
+        values.pop("decoder_hash", None)
     values["wrappers"] = "+".join(result.get("wrappers", [])) or "none"
     if not merge_versions and "script_hash" in result:
         values["version"] = "+".join(part[:6] for part in result["script_hash"].split("+"))

@@ -10,6 +10,7 @@ from conftest import ROOT, copy_of, tiny_args, train
 
 import evaluate
 from maze_env import Table, UserError
+from protoseq.harness.warm_start import origin
 
 
 def write(algorithm, seed, successes, goals=(1, 2, 3, 4), val=(0.9, 0.95), top=None, **args):
@@ -267,6 +268,17 @@ def test_a_method_is_named_by_some_of_its_flags(capsys):
     write("GPS", 1, "1111", sequence_length=4, decoder_hash="a")
     write("GPS", 1, "1100", sequence_length=10, decoder_hash="b")
     assert tables(capsys, methods=("GPS (sequence_length=4)=L4",))[1][0][1:6:4] == ["L4", "1.000"]
+
+
+@pytest.mark.parametrize(("path", "seeds"), [(None, ["1 2"]), ("own.pt", ["1", "2"])])
+def test_the_usual_decoder_is_one_decoder_on_any_processor(path, seeds, capsys):
+    origins = set()
+    for seed, fingerprint in (1, "a"), (2, "b"):
+        flags = {"decoder_path": path, "decoder_hash": fingerprint}
+        write("GPS", seed, "1111", **flags)
+        origins.add(origin({"algorithm": "GPS", "env_id": "8x8", "args": flags})["start_hash"])
+    assert [row[3] for row in tables(capsys)[1]] == seeds
+    assert len(origins) == len(seeds)
 
 
 def test_a_title_stays_one_line(capsys):
