@@ -38,7 +38,7 @@ def _check_shapes(name: str, weights: dict[str, Any], network: nn.Module) -> Non
 def origin(source: dict[str, Any]) -> dict[str, str]:
     """How tables name the source. It is the same for all seeds of one method."""
     settings = {k: v for k, v in source["args"].items() if k not in {"seed", *BOOKKEEPING}}
-    if not settings.get("decoder_path"):  # the usual decoder differs a little between processors
+    if not source["args"].get("decoder_path"):  # the usual one differs a little between processors
         settings.pop("decoder_hash", None)
     return {
         "start": f"{source['algorithm']} on {Path(source['env_id']).name}",
