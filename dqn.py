@@ -231,7 +231,7 @@ def play_episode(
     while not (terminated or truncated):
         if random.random() < epsilon:
             tokens = random.choice(pool) if pool else [random.randrange(policy.num_actions)]
-            moves = [token for token in tokens if token != policy.num_actions]
+            moves = [token for token in tokens if token != policy.num_actions]  # without EOS
         else:
             moves = [int(policy.q_values(torch.as_tensor(obs[None], device=device)).argmax())]
 

@@ -296,16 +296,19 @@ def subsequences(
     sequence: np.ndarray, states: list, rewards: list, terminated: bool, args: Args
 ) -> list[tuple]:
     """The transitions of a planned sequence, whose executed moves led through `states`."""
-    transitions, made = [], len(rewards)
     # A slice that reaches past the episode's end gets that outcome. Were it left out, it would be
     # stored only when it survives, and its value would never see the end. A time limit cuts it.
+    transitions, made = [], len(rewards)
     for i, j in spans(len(sequence) if terminated else made, args):
-        if i < made:
-            reward = sum(args.gamma**k * r for k, r in enumerate(rewards[i:j]))  # R(A)
-            discount = 0.0 if terminated and j >= made else args.gamma ** (j - i)
-            action = np.zeros((args.sequence_length, sequence.shape[1] + 1), np.float32)
-            action[: j - i, :-1], action[j - i :, -1] = sequence[i:j], 1
-            transitions.append((states[i], action, reward, discount, states[min(j, made)]))
+        if i >= made:  # the episode ended before this slice began
+            continue
+        reward = sum(args.gamma**k * r for k, r in enumerate(rewards[i:j]))  # R(A)
+        discount = args.gamma ** (j - i)
+        if terminated and j >= made:
+            discount = 0.0
+        action = np.zeros((args.sequence_length, sequence.shape[1] + 1), np.float32)
+        action[: j - i, :-1], action[j - i :, -1] = sequence[i:j], 1
+        transitions.append((states[i], action, reward, discount, states[min(j, made)]))
     return transitions
 
 
@@ -402,11 +405,11 @@ def train(args: Args) -> maze_env.Result:
     step = run.resume(  # what a checkpoint holds
         policy=policy,
         critic=critic,
-        buffer=buffer,
         target_policy=target_policy,
         target_critic=target_critic,
         actor_optimizer=actor_optimizer,
         critic_optimizer=critic_optimizer,
+        buffer=buffer,
     )
     writer = SummaryWriter(run.dir, purge_step=step + 1)
     writer.add_text("args", str(args), step + 1)

@@ -6,7 +6,7 @@ Of GPS+ it has the pick and the decision cost, which `relabel` takes off the rew
 
 The actor turns an observation into an embedding, a frozen decoder turns that into a sequence of
 moves, and the critic values the whole sequence. B is the batch, L the longest sequence, and the T
-tokens are the moves and EOS.
+tokens are the moves and EOS, the end of a sequence.
 """
 
 import copy
@@ -155,7 +155,7 @@ class Policy(nn.Module):
         self.args, self.eos = args, int(action_space.n)
         self.actor = make_mlp(observation_space.shape[0], *args.actor_layers, args.latent_size)
         self.critic = Critic(args, observation_space, action_space)
-        shape = args.sequence_length, self.eos + 1
+        shape = args.sequence_length, self.eos + 1  # [L, T]
         self.decoder = make_decoder(args.latent_size, *shape, args.decoder_width)
         self.decoder.requires_grad_(False)
         self.no_empty = nn.Buffer(torch.zeros(shape))
@@ -451,9 +451,9 @@ def train(args: Args) -> maze_env.Result:
     step = run.resume(  # what a checkpoint holds
         policy=policy,
         target_policy=target_policy,
-        buffer=buffer,
         actor_optimizer=actor_optimizer,
         critic_optimizer=critic_optimizer,
+        buffer=buffer,
     )
     writer = SummaryWriter(run.dir, purge_step=step + 1)
     writer.add_text("args", str(args), step + 1)
