@@ -407,9 +407,9 @@ class ReplayBuffer(maze_env.SavedColumns):
 
     def add(self, transitions: list[tuple]) -> None:
         transitions = transitions[-self.size :]
-        rows = torch.arange(self.added, self.added + len(transitions), device=self.device)
+        rows = (self.added + torch.arange(len(transitions), device=self.device)) % self.size
         for column, values in zip(self.columns, zip(*transitions), strict=True):
-            column[rows % self.size] = torch.from_numpy(np.array(values)).to(column)
+            column[rows] = torch.from_numpy(np.array(values)).to(column)
         self.added += len(transitions)
 
     def sample(self, batch_size: int) -> Batch:

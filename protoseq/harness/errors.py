@@ -1,5 +1,7 @@
 """How a command ends when it cannot go on."""
 
+import atexit
+import gc
 import shlex
 import signal
 import subprocess
@@ -39,6 +41,7 @@ def ctrl_c_afterwards() -> Iterator[None]:
 def short_errors(args: object = None) -> Iterator[None]:
     """Exit with one line instead of a traceback. Given a run's `args`, Ctrl-C says how to go on."""
     named, before = getattr(args, "run_dir", None), len(begun)
+    atexit.register(gc.freeze)  # or Python would collect all of torch's objects before it exits
     try:
         with mazes.one_line_errors():
             yield

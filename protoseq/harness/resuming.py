@@ -24,7 +24,8 @@ class SavedColumns:
     added: int
 
     def state_dict(self) -> dict[str, Any]:  # without a copy, a slice is saved with all rows
-        return {"added": self.added, "columns": [x[: self.added].clone() for x in self.columns]}
+        filled = [x[: self.added].clone() if self.added < len(x) else x for x in self.columns]
+        return {"added": self.added, "columns": filled}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.added = state["added"]
