@@ -65,10 +65,7 @@ def on_one_maze(paths: tuple[Path, ...], env_id: str) -> tuple[Comparison, dict[
 
 
 def failures(
-    paths: Positional[tuple[Path, ...]] = (
-        _RESULTS / "lead.runs.jsonl",
-        _RESULTS / "best.runs.jsonl",
-    ),
+    paths: Positional[tuple[Path, ...]] = (_RESULTS / "main.runs.jsonl",),
     env_id: str = "16x16_obstacles_25",
     out: Path = _FIGURES / "failures.png",
 ) -> None:
@@ -102,7 +99,7 @@ def _failed_share(maze: maze_env.Maze, runs: list[maze_env.Result]) -> np.ndarra
 
 
 def lead(
-    paths: Positional[tuple[Path, ...]] = (_RESULTS / "lead.runs.jsonl",),
+    paths: Positional[tuple[Path, ...]] = (_RESULTS / "main.runs.jsonl",),
     out: Path = _FIGURES / "lead.png",
 ) -> None:
     """GPS's lead over DQN in test ASR, in three parts: their means, and a dot per seed.

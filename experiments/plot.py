@@ -187,7 +187,7 @@ def everything(out: Path = _FIGURES) -> None:
     Args:
         out: the folder for the pictures
     """
-    for name in ("main", "hindsight", "best", "replay", "train-size"):
+    for name in ("main", "hindsight", "replay", "train-size"):
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png")
     for name in ("control", "continuous"):
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png", interval="se")

@@ -1,6 +1,6 @@
 """Read a map: turn the file into a grid of symbols, then decide which symbols are walls.
 
-symbols.py does the first step. docs/maps.md describes both.
+symbols.py does the first step. docs/mazes.md describes both.
 """
 
 import itertools

@@ -14,8 +14,7 @@ import gps
 from experiments import tables
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES_OF_RESULTS = ["results", "experiments", "environments", "continuous", "gps-plus", "sequences"]
-PAGES_OF_RESULTS += ["exercises", "decoders"]
+PAGES_OF_RESULTS = ["results", "environments", "continuous", "gps-plus", "gps", "decoders"]
 SOURCE = (ROOT / "gps.py").read_text("utf-8")
 
 
@@ -32,20 +31,21 @@ def test_the_excerpts_are_in_the_source_in_that_order():
         assert (place := max(found)) >= 0, excerpt
 
 
-@pytest.mark.parametrize("page", ["gps.md", "agents.md"])
+@pytest.mark.parametrize("page", ["gps.md", "runs.md"])
 def test_the_worked_examples(page):
     failed, tried = doctest.testfile(str(ROOT / "docs" / page), False, encoding="utf-8")
-    assert not failed and tried > 4
+    assert not failed and tried > 3
 
 
 def edits(text):
     diffs = re.findall(r"^```diff\n(.*?)^```", text, re.M | re.S)
-    return [[re.sub(rf"(?m)^\{sign}.*\n|^.", "", diff) for sign in "+-"] for diff in diffs]
+    hunks = [hunk for diff in diffs for hunk in diff.split("@@\n")]
+    return [[re.sub(rf"(?m)^\{sign}.*\n|^.", "", hunk) for sign in "+-"] for hunk in hunks]
 
 
 @pytest.mark.parametrize("number", range(1, 6))
 def test_an_exercise_changes_what_is_learnt(number):
-    section = (ROOT / "docs/exercises.md").read_text("utf-8").split("\n## ")[number]
+    section = re.split(r"\n\*\*\d\. ", (ROOT / "docs/gps.md").read_text("utf-8"))[number]
     actors = []
     for script in gps, copy_of("gps.py", *edits(section)):
         flags = [*tiny_flags("gps"), "--run-dir", f"run{len(actors)}"]
@@ -85,22 +85,20 @@ def test_the_tables_are_those_of_the_results(page):
         assert rows(shown) == rows(made.render())
 
 
-def test_the_table_of_skips_is_the_stored_one():
-    lines = (ROOT / "results/tabular_table_2.csv").read_text("utf-8").splitlines()
-    stored = {(row["max_skip"], row["schedule"]): row for row in csv.DictReader(lines)}
-    text = (ROOT / "docs/experiments.md").read_text("utf-8").split("| Longest skip |")[1]
-    shown = re.findall(r"^\| (\d+) (.*)", text, re.M)
-    assert len(stored) == 48 and shown
-    for skip, cells in shown:
-        runs = [stored[skip, schedule] for schedule in ("linear", "log", "constant")]
-        ours = re.findall(r"([\d.]+) \(", cells)
-        assert ours == [run[name] for run in runs for name in ("auc", "decisions")]
+def test_the_tabular_table_is_the_stored_one():
+    stored = csv.DictReader((ROOT / "results/tabular_table_1.csv").read_text("utf-8").splitlines())
+    shown = re.findall(r"(\d\.\d{3}) \(", (ROOT / "docs/baselines.md").read_text("utf-8"))
+    assert shown == [row["auc"] for row in stored]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8")):
-        assert (page.parent / link).exists(), link
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_the_notebook_runs(monkeypatch):
