@@ -32,13 +32,16 @@ class Args(maze_env.Args):
 
     env_id: str = "Pendulum-v1"
     """a Gymnasium id"""
-    preset: tyro.conf.Suppress[Literal["control"]] = "control"  # type: ignore[assignment]
+    preset: Literal["control", "mujoco"] = "control"  # type: ignore[assignment]
+    """the defaults of the other flags; `mujoco` is slower, and learns harder tasks"""
     val_frequency: Count = 10_000
     """moves between two validations"""
     val_size: Count = 20
     """validation episodes"""
     test_size: Count = 100
     """test episodes"""
+    normalize_moves: Natural = 0
+    """scale observations by their mean and spread in this many first moves; 0 leaves them"""
 
     sequence_length: Length = 10
     """the most moves in a sequence"""
@@ -54,6 +57,10 @@ class Args(maze_env.Args):
     """the actor's hidden layers"""
     critic_layers: tuple[Size, ...] = (128, 128)
     """the critic's hidden layers"""
+    twin_critics: bool = False
+    """train two critics, and take the lower of their values as the target"""
+    target_noise: NonNegative = 0.0
+    """the standard deviation of the noise on the target's actions"""
     learning_rate: Positive = 1e-3
     """the critic's learning rate"""
     actor_learning_rate: Positive = 3e-4
@@ -86,12 +93,45 @@ class Args(maze_env.Args):
     """the standard deviation of the noise on the actor's actions, in training"""
 
 
-PRESETS = {"control": Args()}
+PRESETS = {
+    "control": Args(),
+    "mujoco": Args(
+        preset="mujoco",
+        normalize_moves=5000,
+        sequence_length=4,
+        length_bonus=0.01,
+        effort_penalty=0.03,
+        twin_critics=True,
+        target_noise=0.2,
+        actor_learning_rate=1e-3,
+        train_frequency=4,
+        tau=0.02,
+        target_network_frequency=4,
+        actor_target_network_frequency=4,
+        end_e=0.0,
+        exploration_steps=10_000,
+        exploration_noise=0.1,
+    ),
+}
+
+
+class Normalize(gymnasium.wrappers.NormalizeObservation):
+    """Its running means stop after some moves, so that what the buffer holds keeps its meaning."""
+
+    def __init__(self, env: gymnasium.Env, moves: int) -> None:
+        super().__init__(env, epsilon=1e-4)  # a number that was constant so far may yet change
+        self.moves = moves
+
+    def observation(self, obs: Any) -> Any:
+        if self.obs_rms.count >= self.moves:
+            self.update_running_mean = False
+        return super().observation(obs)
 
 
 def make_env(args: Args) -> gymnasium.Env:
     """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
-    return maze_env.make(args)
+    env = maze_env.make(args)
+    return Normalize(env, args.normalize_moves) if args.normalize_moves else env
 
 
 # --- The networks (3.1 to 3.3) ---
@@ -221,6 +261,17 @@ class Critic(nn.Module):
         return self.mlp(torch.cat([features, sequences.flatten(-2)], dim=-1)).squeeze(-1)
 
 
+class TwinCritic(nn.Module):
+    """Two critics, which err in different ways, as in TD3: their values are [2, B]."""
+
+    def __init__(self, args: Args, *spaces: Space) -> None:
+        super().__init__()
+        self.first, self.second = Critic(args, *spaces), Critic(args, *spaces)
+
+    def forward(self, obs: Tensor, sequences: Tensor) -> Tensor:
+        return torch.stack([self.first(obs, sequences), self.second(obs, sequences)])
+
+
 # --- The losses (3.3) ---
 
 
@@ -233,19 +284,26 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def td_target(batch: Batch, target_policy: Policy, target_critic: Critic) -> Tensor:
+def td_target(
+    batch: Batch, target_policy: Policy, target_critic: nn.Module, noise: float = 0.0
+) -> Tensor:
     """y = R(A) + gamma^n Q_target(s', PSD(Actor_target(s'))), where A has n moves."""
-    next_value = target_critic(batch.next_obs, target_policy.sequences(batch.next_obs))
-    return batch.reward + batch.discount * next_value
+    sequences = target_policy.sequences(batch.next_obs)
+    if noise:  # as in TD3, so that a narrow peak of the critic does not become the target
+        actions, ended = sequences[:, :, :-1], sequences[:, :, -1:]
+        actions = actions + (noise * torch.randn_like(actions[:, :1])).clamp(-0.5, 0.5)
+        sequences = torch.cat([actions.clamp(-1, 1) * (1 - ended), ended], dim=2)
+    next_values = torch.atleast_2d(target_critic(batch.next_obs, sequences))  # a row per critic
+    return batch.reward + batch.discount * next_values.amin(0)
 
 
-def critic_loss(batch: Batch, critic: Critic, target: Tensor) -> tuple[Tensor, Tensor]:
-    """(Q(s, A) - y)^2; and the Q-values [B], for the log."""
+def critic_loss(batch: Batch, critic: nn.Module, target: Tensor) -> tuple[Tensor, Tensor]:
+    """(Q(s, A) - y)^2; and the Q-values, for the log."""
     q = critic(batch.obs, batch.action)
-    return F.mse_loss(q, target), q
+    return F.mse_loss(q, target.expand_as(q)), q
 
 
-def actor_loss(obs: Tensor, policy: Policy, critic: Critic, args: Args) -> Tensor:
+def actor_loss(obs: Tensor, policy: Policy, critic: nn.Module, args: Args) -> Tensor:
     """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder.
 
     One move is never worse than several, so without the bonus the sequences shrink to one. Without
@@ -374,7 +432,8 @@ def train(args: Args) -> maze_env.Result:
     maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, networks)
 
     pool = make_pool(20_000, args.sequence_length, env.action_space.shape[0])
-    policy, critic = Policy(args, *spaces).to(device), Critic(args, *spaces).to(device)
+    policy = Policy(args, *spaces).to(device)
+    critic = (TwinCritic if args.twin_critics else Critic)(args, *spaces).to(device)
     train_decoder(policy, pool.to(device), args.decoder_steps)
     target_policy, target_critic = copy.deepcopy((policy, critic))
     actor_pairs = list(zip(target_policy.actor.parameters(), policy.actor.parameters()))
@@ -386,7 +445,7 @@ def train(args: Args) -> maze_env.Result:
     buffer = ReplayBuffer(args.buffer_size, spaces[0], pool.shape[1:], device)
 
     def update_critic(batch: Batch) -> dict[str, Tensor]:
-        target = td_target(batch, target_policy, target_critic)
+        target = td_target(batch, target_policy, target_critic, args.target_noise)
         loss, q = critic_loss(batch, critic, target)
         critic_optimizer.zero_grad()
         loss.backward()

@@ -5,9 +5,11 @@ It cannot be resumed or replayed: an unfinished run's folder must be deleted.
 
 import sys
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal
 
+import gymnasium
 import numpy as np
 import torch
 import tyro
@@ -19,66 +21,98 @@ if not __package__:  # a sweep runs this file by its path, one folder below maze
 
 import maze_env
 from maze_env import Count, Natural, Positive, Share, Size
+from protoseq import gps_continuous_action as ours  # type: ignore[attr-defined]
 
 
 @dataclass
 class _Args(maze_env.Args):
-    """The networks and the number of updates are by default those of gps_continuous_action.py."""
+    """The presets have the networks and the schedule of those of gps_continuous_action.py."""
 
-    preset: Literal["control"] = "control"  # type: ignore[assignment]
+    preset: Literal["control", "mujoco"] = "control"  # type: ignore[assignment]
     val_frequency: Count = 10_000
     val_size: Count = 20
     test_size: Count = 100
+    normalize_moves: Natural = 0
     layers: tuple[Size, ...] = (128, 128)
     learning_rate: Positive = 1e-3
     batch_size: Size = 128
-    learning_starts: Natural = 10_000
+    learning_starts: Natural = 1000
     train_frequency: Count = 8
-    tau: Share = 0.05
+    tau: Share = 1 - 0.95**2
+    """TD3 moves its targets at every second update, and we at each"""
     gamma: Share = 0.99
     noise: Positive = 0.1
     correlated_noise: bool = False
     """Ornstein-Uhlenbeck noise instead of Gaussian"""
+    hold: Count = 1
+    """moves for which an action is held; the discount and the schedule still count moves"""
+
+
+PRESETS = {
+    "control": _Args(),
+    "mujoco": _Args(preset="mujoco", normalize_moves=5000, train_frequency=4, tau=1 - 0.98**2),
+}
+
+
+class _Held(gymnasium.Wrapper):
+    """One step makes several moves, and earns their discounted rewards."""
+
+    def __init__(self, env: gymnasium.Env, args: _Args) -> None:
+        super().__init__(env)
+        self.hold, self.gamma, self.moves = args.hold, args.gamma, 0
+
+    def step(self, action: Any) -> tuple:
+        total = 0.0
+        for move in range(self.hold):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            total += self.gamma**move * float(reward)
+            self.moves += 1
+            if terminated or truncated:
+                break
+        return obs, total, terminated, truncated, info
 
 
 class _Greedy(nn.Module):
-    def __init__(self, actor: nn.Module) -> None:
+    def __init__(self, actor: nn.Module, hold: int) -> None:
         super().__init__()
-        self.actor = actor
+        self.actor, self.hold = actor, hold
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.actor(obs)[:, None]
+        return self.actor(obs)[:, None].repeat(1, self.hold, 1)
 
 
 def _train(args: _Args) -> maze_env.Result:
     from stable_baselines3 import TD3
     from stable_baselines3.common import noise
 
-    args = maze_env.resolve(args)
-    env = maze_env.continuous(maze_env.make(args))
+    args = maze_env.resolve(args, PRESETS)
+    env = maze_env.continuous(ours.make_env(args))
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)
     kind = noise.OrnsteinUhlenbeckActionNoise if args.correlated_noise else noise.NormalActionNoise
-    same = ["learning_rate", "learning_starts", "batch_size", "tau", "gamma", "seed"]
+    updates = Fraction(args.hold, args.train_frequency)  # per decision
     model = TD3(
         "MlpPolicy",
-        env,
-        **{name: getattr(args, name) for name in same},
-        train_freq=args.train_frequency,
+        held := _Held(env, args),
+        **{name: getattr(args, name) for name in ["learning_rate", "batch_size", "tau", "seed"]},
+        gamma=args.gamma**args.hold,
+        learning_starts=args.learning_starts // args.hold,
+        gradient_steps=updates.numerator,
+        train_freq=updates.denominator,
         action_noise=kind(
             np.zeros(env.action_space.shape), np.full(env.action_space.shape, args.noise)
         ),
-        policy_kwargs={"net_arch": list(args.layers)},
+        policy_kwargs={"net_arch": list(args.layers), "optimizer_kwargs": {"fused": True}},
         device="auto" if args.cuda else "cpu",
     )
-    run = maze_env.Run(args, env, "TD3", _Greedy(model.actor), maze_env.make)
+    run = maze_env.Run(args, env, "TD3", _Greedy(model.actor_target, args.hold), ours.make_env)
     if 0 < (step := run.resume()) < run.total_timesteps:
         raise maze_env.UserError(f"this run cannot be resumed; delete {run.dir}")
     writer = SummaryWriter(run.dir)
 
     def after_step(*_: Any) -> bool:
-        run.end_episode(model.num_timesteps, {}, writer)
-        return True
+        run.end_episode(held.moves, {}, writer)
+        return held.moves < run.total_timesteps
 
     if not step:
         model.learn(run.total_timesteps, callback=after_step)
@@ -87,4 +121,5 @@ def _train(args: _Args) -> maze_env.Result:
 
 if __name__ == "__main__":
     with maze_env.short_errors():
-        _train(tyro.cli(_Args))
+        preset, argv = maze_env.read_preset(PRESETS, None)
+        _train(tyro.cli(_Args, args=argv, default=preset))

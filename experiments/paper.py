@@ -42,6 +42,14 @@ _TILES = {"GPS+": "gps --preset tiles", "DQN": "dqn --preset tiles"}
 _SMALL, _MEDIUM, _LARGE = (f"minigrid:MiniGrid-DoorKey-{n}x{n}-v0" for n in (5, 6, 8))
 _LONG = "--total-timesteps 300000 --val-frequency 25000 --val-size 20 --test-frequency 300000"
 _MINATAR = "--total-timesteps 500000 --val-frequency 50000 --test-frequency 500000"
+_GPS_C, _TD3 = "gps_continuous_action --preset mujoco", "experiments/_sb3_td3 --preset mujoco"
+_CONTINUOUS = {
+    "Pendulum-v1": "--total-timesteps 50000",
+    "MountainCarContinuous-v0": "--total-timesteps 50000",
+    "LunarLanderContinuous-v3": "--total-timesteps 200000 --test-frequency 200000",
+    "Hopper-v5": "--total-timesteps 300000 --test-frequency 300000",
+    "Walker2d-v5": "--total-timesteps 300000 --test-frequency 300000",
+}
 
 
 def _on_the_image(updates: str) -> dict[str, str]:
@@ -191,19 +199,27 @@ _EXPERIMENTS = {
             "GPS-C1": "gps_continuous_action --one-move",
             "TD3": "experiments/_sb3_td3",
         },
-        env_ids=(
-            "Pendulum-v1",
-            "MountainCarContinuous-v0",
-            "LunarLanderContinuous-v3",
-            "Hopper-v5",
-        ),
-        flags={
-            "Pendulum-v1": "--total-timesteps 50000",
-            "MountainCarContinuous-v0": "--total-timesteps 50000",
-            "LunarLanderContinuous-v3": "--total-timesteps 200000",
-            "Hopper-v5": "--total-timesteps 300000",
-            "TD3 on MountainCarContinuous-v0": "--correlated-noise --noise 0.5",
+        env_ids=("Pendulum-v1", "MountainCarContinuous-v0"),
+        flags=_CONTINUOUS | {"TD3 on MountainCarContinuous-v0": "--correlated-noise --noise 0.5"},
+        has_paper_preset=False,
+    ),
+    "mujoco": _Experiment(
+        {"GPS-C": _GPS_C, "TD3": _TD3},
+        env_ids=("Hopper-v5", "Walker2d-v5", "LunarLanderContinuous-v3"),
+        flags=_CONTINUOUS
+        | {"GPS-C on LunarLanderContinuous-v3": "--length-bonus 0.02 --effort-penalty 0.1"},
+        has_paper_preset=False,
+    ),
+    "hopper": _Experiment(  # more controls for `mujoco`
+        {
+            "GPS-C1": f"{_GPS_C} --one-move",
+            "TD3, held 2": f"{_TD3} --hold 2",
+            "TD3, held 4": f"{_TD3} --hold 4",
+            "TD3, defaults": "experiments/_sb3_td3 --layers 400 300 --batch-size 256"
+            " --learning-starts 100 --train-frequency 1 --tau 0.005",
         },
+        env_ids=("Hopper-v5",),
+        flags=_CONTINUOUS,
         has_paper_preset=False,
     ),
 }

@@ -139,7 +139,10 @@ SHORT = [
 ]
 
 
-@pytest.mark.parametrize("words", [*SCRIPTS, "gps --preset paper", "gps --preset best"])
+@pytest.mark.parametrize(
+    "words",
+    [*SCRIPTS, "gps --preset paper", "gps --preset best", "gps_continuous_action --preset mujoco"],
+)
 def test_a_script_trains_resumes_on_the_other_device_replays_and_films(words, gpu):
     name, *flags = words.split()
     if "continuous" in name:

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, SCRIPTS, copy_of, saved, tiny_flags, train
+from conftest import MAZE_SCRIPTS, ROOT, SCRIPTS, copy_of, saved, tiny_flags, train
 
 ON_DEVICE = ["gps", "dqn", "dar", "temporl"]
 COPIES = {
-    "make_env make_mlp Batch soft_update": SCRIPTS,
+    "make_mlp Batch soft_update": SCRIPTS,
+    "make_env": MAZE_SCRIPTS,
     "make_trunk ReplayBuffer.add ReplayBuffer.sample": [*ON_DEVICE, "gps_continuous_action"],
     "ReplayBuffer parse_args": ON_DEVICE,
     "normalised make_decoder": ["gps", "gps_her", "gps_pretrain_decoder"],
