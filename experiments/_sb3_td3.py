@@ -50,7 +50,7 @@ class _Args(maze_env.Args):
 
 PRESETS = {
     "control": _Args(),
-    "mujoco": _Args(preset="mujoco", normalize_moves=5000, train_frequency=4, tau=1 - 0.98**2),
+    "mujoco": _Args(preset="mujoco", normalize_moves=5000, train_frequency=2, tau=1 - 0.99**2),
 }
 
 

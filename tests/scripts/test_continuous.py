@@ -114,5 +114,5 @@ def test_td3_makes_as_many_updates_however_long_it_holds(hold, monkeypatch):
     )
     settings = {"total_timesteps": 400, "learning_starts": 100, "test_size": 2, "val_size": 2}
     result = td3._train(td3._Args(env_id="Dial-v0", preset="mujoco", hold=hold, **settings))
-    assert sum(updates) == pytest.approx((400 - 100) / 4, abs=5)
+    assert sum(updates) == pytest.approx((400 - 100) / 2, abs=5)
     assert result["moves_per_decision"] == hold
