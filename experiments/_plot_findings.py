@@ -173,3 +173,29 @@ def dial(
                 axes.annotate(k, points[k - 1], (0, 6), textcoords="offset points", ha="center")
         axes.margins(0.1)
         axes.set(xlabel="Decisions (SGF)", ylabel="Test return")
+
+
+def decisions(
+    paths: Positional[tuple[Path, ...]] = (
+        _RESULTS / "mujoco.runs.jsonl",
+        _RESULTS / "hopper.runs.jsonl",
+    ),
+    env_id: str = "Hopper-v5",
+    out: Path = _FIGURES / "decisions.png",
+) -> None:
+    """Test return against the decisions that it takes, a dot per seed.
+
+    Args:
+        paths: exports, run folders, or folders above them
+        env_id: the environment that the runs were trained on
+        out: the picture to write
+    """
+    found = compare(read(paths))
+    if env_id not in found.mazes:
+        raise UserError(f"there is no run on {env_id}; --env-id can be {', '.join(found.mazes)}")
+    with _panels(out, 1, 1, (6, 3.6), _text(env_id) + found.caveat) as [axes]:
+        for method in found.methods:
+            if runs := found.runs(env_id, method):
+                points = [(100 / run["moves_per_decision"], run["return"]) for run in runs]
+                axes.scatter(*np.transpose(points), label=_text(method))
+        axes.set(xlabel="Decisions per 100 moves", ylabel="Test return", xlim=(0, 105))

@@ -14,7 +14,7 @@ from protoseq import gps_pretrain_decoder as vae  # type: ignore[attr-defined]
 from protoseq.reports import figures, statistics
 from protoseq.reports.comparison import compare
 
-from ._plot_findings import dial, difference, failures, lead, on_one_maze, slip
+from ._plot_findings import decisions, dial, difference, failures, lead, on_one_maze, slip
 from ._plot_tabular import tabular, worlds
 from ._pool import outside_pool, read
 
@@ -178,7 +178,19 @@ def novelty(
         axes.invert_yaxis()
 
 
-_BY_THEMSELVES = mazes, episodes, novelty, failures, lead, slip, dial, tabular, worlds, latent
+_BY_THEMSELVES = (
+    mazes,
+    episodes,
+    novelty,
+    failures,
+    lead,
+    slip,
+    dial,
+    tabular,
+    worlds,
+    latent,
+    decisions,
+)
 
 
 def everything(out: Path = _FIGURES) -> None:
@@ -187,9 +199,9 @@ def everything(out: Path = _FIGURES) -> None:
     Args:
         out: the folder for the pictures
     """
-    for name in ("main", "hindsight", "replay", "train-size"):
+    for name in ("main", "places", "hindsight", "replay", "train-size"):
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png")
-    for name in ("control", "continuous"):
+    for name in ("control", "mujoco"):
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png", interval="se")
     curves(
         (_RESULTS / "best-parts.runs.jsonl",), out / "best-parts.png", "train/asr", interval="se"

@@ -199,6 +199,14 @@ def test_a_curve_shows_the_mean_of_its_seeds(monkeypatch):
     assert line.get_label() == "GPS" and line.get_ydata() == pytest.approx([0.2, 0.7])
 
 
+def test_a_held_action_is_drawn_at_its_share_of_the_decisions(monkeypatch):
+    [run, *_] = maze_env.read_results(ROOT / "results/continuous.runs.jsonl")
+    runs = [run | {"seed": n, "moves_per_decision": n, "return": -n} for n in (2, 4)]
+    figures = saved_figures(monkeypatch)
+    plot.decisions((maze_env.export_results(runs, Path("a")),), run["env_id"])
+    assert figures[0].axes[0].collections[0].get_offsets().tolist() == [[50, -2], [25, -4]]
+
+
 def test_plots_of_a_run_and_their_refusals():
     folder = train("dqn", "--exp-name", "$1 and $2")
     plot.curves((folder,), Path("curves.svg"))
@@ -209,6 +217,7 @@ def test_plots_of_a_run_and_their_refusals():
         (lambda: plot.episodes((folder,)), "can be 8x8"),
         (lambda: plot.difference((folder,)), "must name two"),
         (lambda: plot.failures((folder,)), "can be 8x8"),
+        (lambda: plot.decisions((folder,)), "can be 8x8"),
         (lambda: plot.lead((folder,)), "experiment `lead`"),
         (lambda: plot.slip((folder,)), "experiment `slip`"),
         (lambda: plot.novelty((folder,)), "no sequences of GPS"),
