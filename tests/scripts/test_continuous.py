@@ -2,6 +2,7 @@
 
 import json
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import gymnasium
 import numpy as np
@@ -116,3 +117,13 @@ def test_td3_makes_as_many_updates_however_long_it_holds(hold, monkeypatch):
     result = td3._train(td3._Args(env_id="Dial-v0", preset="mujoco", hold=hold, **settings))
     assert sum(updates) == pytest.approx((400 - 100) / 2, abs=5)
     assert result["moves_per_decision"] == hold
+
+
+def test_td3_discounts_each_held_move_and_is_scored_by_its_target_actor(monkeypatch):
+    sb3, models = pytest.importorskip("stable_baselines3"), []
+    monkeypatch.setattr(sb3.TD3, "train", lambda model, **_: models.append(model))
+    monkeypatch.setattr(td3, "_Greedy", greedy := Mock(wraps=td3._Greedy))
+    settings = {"total_timesteps": 100, "learning_starts": 10, "test_size": 2, "val_size": 2}
+    td3._train(td3._Args(env_id="Dial-v0", hold=3, gamma=0.5, **settings))
+    assert models[0].gamma == 1 / 8
+    greedy.assert_called_once_with(models[0].actor_target, 3)
