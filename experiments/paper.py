@@ -213,8 +213,9 @@ _EXPERIMENTS = {
     "hopper": _Experiment(  # more controls for `mujoco`
         {
             "GPS-C1": f"{_GPS_C} --one-move",
-            "TD3, held 2": f"{_TD3} --hold 2",
-            "TD3, held 4": f"{_TD3} --hold 4",
+            "GPS-C1, no penalty": f"{_GPS_C} --one-move --effort-penalty 0",
+            "TD3, held 2": f"{_TD3} --hold 2 --learning-starts 10000",
+            "TD3, held 4": f"{_TD3} --hold 4 --learning-starts 10000",
             "TD3, defaults": "experiments/_sb3_td3 --layers 400 300 --batch-size 256"
             " --learning-starts 100 --train-frequency 1 --tau 0.005",
         },
