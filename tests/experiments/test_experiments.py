@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import tyro
 from conftest import ROOT, command, tiny_flags, train
 from matplotlib.figure import Figure
 
 import evaluate
+import gps_continuous_action
 import maze_env
-from experiments import paper, plot, tables
+from experiments import _sb3_td3, paper, plot, tables
 from experiments._plot_findings import _failed_share
 from experiments._pool import outside_pool, random_floor
 from maze_env import UserError
@@ -54,6 +56,19 @@ def test_main_has_gps_plus_except_under_the_papers_preset(capsys):
     assert Counter(run.preset for run in fast) == {"fast": 6 * 9, "best": 9}
     assert Counter(run.preset for run in slow) == {"paper": 6 * 9}
     assert sum(getattr(run, "explore_sequences", False) for run in fast) == 9
+
+
+def test_the_stored_controls_on_hopper_have_the_settings_of_their_commands():
+    stored = maze_env.read_results(ROOT / "results/hopper.runs.jsonl")
+    sweeps = dict(paper._runs(paper.Args(name="hopper")))
+    assert {run["label"] for run in stored} == set(sweeps)
+    for run in stored:
+        name, *flags = sweeps[run["label"]].scripts[0].split()
+        script = _sb3_td3 if "td3" in name else gps_continuous_action
+        preset, flags = maze_env.read_preset(script.PRESETS, flags)
+        args = tyro.cli(type(preset), args=flags, default=preset)
+        for flag in "learning_starts", "train_frequency", "hold", "one_move", "effort_penalty":
+            assert getattr(args, flag, None) == run["args"].get(flag), (run["label"], flag)
 
 
 def test_hindsight_has_no_paper_preset(capsys):
