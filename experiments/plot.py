@@ -201,8 +201,7 @@ def everything(out: Path = _FIGURES) -> None:
     """
     for name in ("main", "places", "hindsight", "replay", "train-size"):
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png")
-    curves((_RESULTS / "image.runs.jsonl",), out / "image.png", title="Seed 1")
-    for name in ("control", "mujoco"):
+    for name in ("image", "control", "mujoco"):
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png", interval="se")
     curves(
         (_RESULTS / "best-parts.runs.jsonl",), out / "best-parts.png", "train/asr", interval="se"
