@@ -40,7 +40,7 @@ class Args:
     format: maze_env.Style = "markdown"
     """how the tables are printed"""
     reference: str | None = None
-    """the method that is tested against the others (default: GPS, else GPS+, else the first)"""
+    """the method to test against the others; if None, it is GPS, else GPS+, else the first"""
     export: Path | None = None
     """also save the results, in short, as NAME.runs.jsonl; this script reads such files too"""
     replay: bool = False
@@ -62,7 +62,7 @@ class Args:
     video: Path | None = None
     """film one run as this GIF, instead of printing tables"""
     start: tuple[int, int] | None = None
-    """the row and column at which the video starts (default: the map's mark, or test tasks)"""
+    """the row and column at which the video starts; if None, the map's mark, or test tasks"""
     goal: tuple[int, int] | None = None
     """the row and column of the video's goal"""
     methods: tuple[str, ...] = ()

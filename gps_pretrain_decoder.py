@@ -55,9 +55,9 @@ class Args:
     balance_lengths: bool = False
     """draw short sequences (up to half the length) as often as long ones (E.6.2)"""
     num_actions: Annotated[Count, at_most(256)] | None = None
-    """the environment's number of actions (default: the maze's four moves and the paper's pool)"""
+    """the environment's number of actions; if None, the maze's four moves and the paper's pool"""
     width: Annotated[Count, at_most(1024)] | None = None
-    """of the narrow hidden layers (default: the paper's 16, or more with --num-actions)"""
+    """of the narrow hidden layers; if None, the paper's 16, or more with --num-actions"""
     sequences: str | None = None
     """episodes to learn from: a text file with one a line, a run's folder, or a Minari dataset"""
 

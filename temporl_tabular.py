@@ -38,7 +38,7 @@ class Args:
     seed: Natural = 1
     """the first seed"""
     num_seeds: Annotated[Count, at_most(10_000)] | None = None
-    """seeds to average over (default: 100 for Table 1, 10 for Table 2, else 1)"""
+    """seeds to average over; if None, 100 for Table 1, 10 for Table 2, else 1"""
     episodes: Annotated[Count, at_most(10**7)] = 10_000
     """training episodes; a greedy one follows each"""
     learning_rate: Share = 0.5
@@ -46,7 +46,7 @@ class Args:
     gamma: Share = 0.99
     """the discount per move"""
     workers: Annotated[Count, at_most(1024)] | None = None
-    """processes (default: one per core)"""
+    """processes; if None, one per core"""
     csv: str | None = None
     """also save the rows to this file"""
 

@@ -239,7 +239,7 @@ class Args(sweep.Args):
     """also save the results, in short, as NAME.runs.jsonl"""
     scripts: tyro.conf.Suppress[tuple[str, ...]] = ()
     env_ids: tuple[str, ...] = ()
-    """mazes or map files; `all` is the paper's nine (default: the experiment's)"""
+    """mazes or map files, or `all` for the paper's nine; if empty, the experiment's"""
     out: Path = Path("runs/paper")
     """the folder for the runs"""
 

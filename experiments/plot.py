@@ -41,14 +41,14 @@ def curves(
     Args:
         paths: exports, run folders, or folders above them
         out: the picture to write, such as curves.png or curves.pdf
-        score: such as sgf, train/asr or losses/td_loss (default: validation ASR or return)
+        score: such as sgf, train/asr or losses/td_loss; if None, validation ASR or return
         methods: the methods to show, in order; "GPS (tau=0.01)=Ours" renames one
         interval: 95% by Student's t, the standard error, or 95% by bootstrap
         merge_versions: average runs of a script even if it was edited between them
-        title: above the panels (default: what the bands are)
+        title: above the panels; if None, what the bands are
         size: the width and height of a panel, in inches
         xlim: the ends of the horizontal axis, in thousands of moves
-        ylim: the ends of the vertical axis (default: those of the seeds' values)
+        ylim: the ends of the vertical axis; if None, those of the seeds' values
     """
     found = compare(read(paths), methods, merge_versions)
     if not found.methods:

@@ -53,7 +53,7 @@ class Args:
     num_threads: Count = 1
     """CPU threads per run"""
     workers: Count | None = None
-    """runs at a time (default: as many as the cores allow; on Slurm, 256)"""
+    """runs at a time; if None, as many as the cores allow, or 256 on Slurm"""
     launcher: Literal["cores", "slurm", "submitit-local"] = "cores"
     """where to run; submitit-local tries the Slurm path on this machine, with all runs at once"""
     partition: str | None = None

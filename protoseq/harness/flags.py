@@ -73,11 +73,11 @@ class Args(_Notes):
     seed: Natural = 1
     """seed of the training; the tasks never depend on it"""
     total_timesteps: Count | None = None
-    """moves to train for (default: by environment and preset)"""
+    """moves to train for; if None, environment and preset decide"""
     exp_name: str | None = None
-    """a name for the experiment (default: the script's)"""
+    """a name for the experiment; if None, the script's"""
     run_dir: str | None = None
-    """the run's folder (default: a new one in runs/); a run that is there is resumed"""
+    """the run's folder, where a run that is there is resumed; if None, a new one in runs/"""
     weights_from: str | None = field(default=None, kw_only=True)
     """another run's folder or best.pt, whose networks this one begins with"""
     cuda: bool = True
@@ -102,11 +102,11 @@ class Args(_Notes):
     tasks: str | None = None
     """mazes: a Moving AI .scen file to take the tasks from"""
     min_distance: Count | None = None
-    """mazes: shortest path of the easiest task (default: by maze)"""
+    """mazes: shortest path of the easiest task; if None, the maze decides"""
     max_distance: Count | None = None
-    """mazes: shortest path of the hardest task (default: by maze)"""
+    """mazes: shortest path of the hardest task; if None, the maze decides"""
     step_limit: Count | None = None
-    """moves before an episode is cut off (default: the environment's own limit, or 1000)"""
+    """moves before an episode is cut off; if None, the environment's own limit, or 1000"""
     train_size: _Episodes = 100
     """mazes: training tasks, or all where there are fewer"""
     val_size: _Episodes = 100
@@ -139,7 +139,7 @@ class DecoderArgs(Args):
     """Those of a script with a pretrained decoder."""
 
     decoder_path: str | None = None
-    """a file from gps_pretrain_decoder.py (default: the usual one for these actions)"""
+    """a file from gps_pretrain_decoder.py; if None, the usual one for these actions"""
     sequence_length: Annotated[Count, at_most(100)] = 10
     """the most moves in a sequence, where no decoder is given"""
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mazes import UserError, is_maze
+from mazes.errors import allow_cut_help
 
 from .help import first_flags
 
@@ -89,5 +90,6 @@ def read_preset(presets: Mapping[str, _A], argv: list[str] | None) -> tuple[_A, 
     given, _ = parser.parse_known_args(argv)
     preset = presets.get(given.preset) or presets[usual_preset(given.env_id, presets)]
     if {"-h", "--help"} & set(argv):
+        allow_cut_help()
         print(first_flags(preset, has_presets=len(presets) > 1))
     return preset, argv

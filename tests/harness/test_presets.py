@@ -1,8 +1,11 @@
 """An `Args` holds its preset's values, and `train` changes nothing in it but the folder."""
 
 import json
+import os
 import re
 import runpy
+import subprocess
+import sys
 from dataclasses import asdict, dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -92,6 +95,28 @@ def test_a_folder_that_train_chose_can_be_named_to_extend_its_run():
     dqn.train(first := tiny_args("dqn", total_timesteps=200, run_dir=None))
     dqn.train(tiny_args("dqn", run_dir=first.run_dir))
     assert len(list(Path("runs").iterdir())) == 1
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_the_help_gives_each_default_once(script, capsys):
+    with pytest.raises(SystemExit):
+        import_module(script).parse_args(["--help"])
+    flags = capsys.readouterr().out.split("--")
+    assert max(flag.count("(default:") for flag in flags) == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="closed pipes work differently there")
+@pytest.mark.parametrize(
+    "command", ["gps.py --help", "evaluate.py --help", "evaluate.py results/image.runs.jsonl"]
+)
+def test_a_reader_that_stops_early_causes_no_traceback(command, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [sys.executable, *command.split()]
+    done = subprocess.run(words, cwd=ROOT, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert done.returncode and "Error" not in done.stderr
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
