@@ -18,7 +18,8 @@ PARTS = ("Exploring by sequences", "Noise at test time", "Learning from sequence
 def findings(found: Comparison) -> list[Table]:
     pairs = ("GPS+", "GPS"), ("GPS, greedy", "GPS-D")
     beside = [_beside_the_paper(found, *pair) for pair in pairs]
-    return [*beside, _headline(found), _lead(found), _slip(found), _by_method(found)]
+    by_method = [_by_method(found, place) for place in found.mazes if len(found.mazes) <= 2]
+    return [*beside, _headline(found), _lead(found), _slip(found), *by_method]
 
 
 def _beside_the_paper(found: Comparison, ours: str, theirs: str) -> Table:
@@ -94,11 +95,10 @@ def _slip(found: Comparison) -> Table:
     return Table("By slip: test ASR / SGF / moves per decision", header, rows)
 
 
-def _by_method(found: Comparison) -> Table:
+def _by_method(found: Comparison, place: str) -> Table:
     """Many methods on one maze or environment are easier to read as rows."""
-    place, *others = found.mazes
     runs = {each: found.runs(place, each) for each in found.methods + found.controls}
-    runs = {} if others else {each: seeds for each, seeds in runs.items() if "asr" in seeds[0]}
+    runs = {each: seeds for each, seeds in runs.items() if seeds and "asr" in seeds[0]}
     scores = [score for score in MAZE_SCORES if any(score in seeds[0] for seeds in runs.values())]
     rows = [
         [method, ", ".join(f"{run['asr']:.3f}" for run in seeds)]
