@@ -1,7 +1,6 @@
 """Failures that the user can mend, reported in one line."""
 
 import os
-import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -42,19 +41,23 @@ def raised_by_environment(error: BaseException) -> bool:
     )
 
 
-def allow_cut_help() -> None:
-    """Let `--help | head` end without a traceback. A run keeps Python's errors for its pipes."""
-    if sys.platform != "win32" and {"-h", "--help"} & set(sys.argv):
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+@contextmanager
+def _flushed() -> Iterator[None]:
+    """So that a closed pipe shows here, and not while Python exits."""
+    try:
+        yield
+    except SystemExit:  # as after --help
+        print(end="", flush=True)
+        raise
+    print(end="", flush=True)
 
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Exit with one line instead of a traceback."""
-    allow_cut_help()
     try:
-        yield
-        print(end="", flush=True)  # so that a closed pipe shows here, and not as Python exits
+        with _flushed():
+            yield
     except UserError as error:
         sys.exit(f"error: {error}")
     except (OSError, ModuleNotFoundError) as error:

@@ -1,6 +1,7 @@
 """A script's PRESETS: which one an `Args` means, and how it comes to hold that one's values."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Mapping
 from dataclasses import MISSING, Field, fields
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mazes import UserError, is_maze
-from mazes.errors import allow_cut_help
 
 from .help import first_flags
 
@@ -90,6 +90,8 @@ def read_preset(presets: Mapping[str, _A], argv: list[str] | None) -> tuple[_A, 
     given, _ = parser.parse_known_args(argv)
     preset = presets.get(given.preset) or presets[usual_preset(given.env_id, presets)]
     if {"-h", "--help"} & set(argv):
-        allow_cut_help()
+        # The process is about to exit, and `--help | head` should end without a traceback.
+        if sys.platform != "win32" and {"-h", "--help"} & set(sys.orig_argv):
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         print(first_flags(preset, has_presets=len(presets) > 1))
     return preset, argv

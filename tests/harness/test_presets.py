@@ -4,6 +4,7 @@ import json
 import os
 import re
 import runpy
+import signal
 import subprocess
 import sys
 from dataclasses import asdict, dataclass, replace
@@ -117,6 +118,14 @@ def test_a_reader_that_stops_early_causes_no_traceback(command, monkeypatch):
     done = subprocess.run(words, cwd=ROOT, stdout=writer, stderr=subprocess.PIPE, text=True)
     os.close(writer)
     assert done.returncode and "Error" not in done.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no SIGPIPE")
+def test_a_program_that_shows_the_help_keeps_its_errors_for_pipes(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["gps.py", "--help"])
+    with pytest.raises(SystemExit), maze_env.short_errors():
+        gps.parse_args()
+    assert signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
