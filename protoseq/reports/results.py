@@ -12,6 +12,8 @@ from protoseq.harness.files import load, load_results, replacing
 
 Result = dict[str, Any]  # the content of a test.json, or of a line of an export
 _EXPORT_SUFFIX = ".runs.jsonl"
+# The samples that the paper replays for each move: its batch size over its moves per update.
+_PAPER_SAMPLES = {"GPS": 256, "GPS-D": 256, "DQN": 128, "DAR": 128, "TempoRL": 128}
 
 
 def _walk(top: Path) -> Iterator[tuple[Path, list[str]]]:
@@ -102,10 +104,22 @@ def export_results(results: list[Result], path: Path) -> Path:
     return path
 
 
+def _share_of_samples(result: Result) -> float:
+    """How much a run under the preset `paper` replays for each move, relative to the paper."""
+    args, usual = result.get("args", {}), _PAPER_SAMPLES.get(result["algorithm"])
+    if usual and result.get("preset") == "paper" and {"batch_size", "train_frequency"} <= set(args):
+        return args["batch_size"] / args["train_frequency"] / usual
+    return 1
+
+
 def caveat(results: list[Result]) -> str:
     """What the title of a table or a plot must add about these results, if anything."""
     hindsight = any(result["algorithm"].endswith("-HER") for result in results)
-    return " (HER is not the paper's protocol)" if hindsight else ""
+    text = " (HER is not the paper's protocol)" if hindsight else ""
+    shares = {(result["algorithm"], _share_of_samples(result)) for result in results}
+    if changed := [f"{name} {100 * share:.3g}%" for name, share in sorted(shares) if share != 1]:
+        text += f" (share of the paper's samples per move: {', '.join(changed)})"
+    return text
 
 
 def curve(run: Result, score: str, split: str = "val") -> dict[int, float]:

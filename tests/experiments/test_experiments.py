@@ -160,6 +160,27 @@ def test_hindsight_figures_carry_their_caveat(algorithm):
     assert {"not the paper's protocol" in title for title in titles} == {algorithm == "DQN-HER"}
 
 
+def test_reduced_runs_state_their_share_of_the_papers_samples(capsys):
+    stored = ROOT / "results/image.runs.jsonl"
+    evaluate.main(evaluate.Args((stored,)))
+    titles = [line for line in capsys.readouterr().out.splitlines() if line.startswith("###")]
+    assert titles
+    titles += [table.title for table in tables.tables(tables.read([stored]))]
+    assert all("samples per move: DQN 16.7%, GPS 8.33%" in title for title in titles)  # 1/6, 1/12
+
+
+@pytest.mark.parametrize("algorithm", ["GPS", "GPS-D", "DQN", "DAR", "TempoRL"])
+def test_only_a_changed_paper_preset_states_a_share(algorithm):
+    presets = import_module(algorithm.lower().removesuffix("-d")).PRESETS
+
+    def caveat(preset, **changes):
+        run = {"algorithm": algorithm, "preset": preset, "args": vars(presets[preset]) | changes}
+        return maze_env.caveat([run])
+
+    assert caveat("paper") == caveat("fast") == ""
+    assert caveat("paper", batch_size=64).endswith(f": {algorithm} 25%)")
+
+
 def test_the_band_is_students_interval():
     _, mean, low, high, _ = band([result("GPS", 1, 0, [asr]) for asr in (0.4, 0.5, 0.6)], "val/asr")
     half = 4.303 * 0.1 / 3**0.5
