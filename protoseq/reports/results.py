@@ -118,7 +118,7 @@ def caveat(results: list[Result]) -> str:
     text = " (HER is not the paper's protocol)" if hindsight else ""
     shares = {(result["algorithm"], _share_of_samples(result)) for result in results}
     if changed := [f"{name} {100 * share:.3g}%" for name, share in sorted(shares) if share != 1]:
-        text += f" (share of the paper's samples per move: {', '.join(changed)})"
+        text += f" ({', '.join(changed)} of the paper's samples per move)"
     return text
 
 

@@ -166,7 +166,7 @@ def test_reduced_runs_state_their_share_of_the_papers_samples(capsys):
     titles = [line for line in capsys.readouterr().out.splitlines() if line.startswith("###")]
     assert titles
     titles += [table.title for table in tables.tables(tables.read([stored]))]
-    assert all("samples per move: DQN 16.7%, GPS 8.33%" in title for title in titles)  # 1/6, 1/12
+    assert all("(DQN 16.7%, GPS 8.33% of the paper" in title for title in titles)  # 1/6, 1/12
 
 
 @pytest.mark.parametrize("algorithm", ["GPS", "GPS-D", "DQN", "DAR", "TempoRL"])
@@ -178,7 +178,7 @@ def test_only_a_changed_paper_preset_states_a_share(algorithm):
         return maze_env.caveat([run])
 
     assert caveat("paper") == caveat("fast") == ""
-    assert caveat("paper", batch_size=64).endswith(f": {algorithm} 25%)")
+    assert caveat("paper", batch_size=64) == f" ({algorithm} 25% of the paper's samples per move)"
 
 
 def test_the_band_is_students_interval():
