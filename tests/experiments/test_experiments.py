@@ -181,6 +181,14 @@ def test_only_a_changed_paper_preset_states_a_share(algorithm):
     assert caveat("paper", batch_size=64) == f" ({algorithm} 25% of the paper's samples per move)"
 
 
+def test_caveats_add_up_and_skip_runs_that_have_no_share():
+    reduced = {"preset": "paper", "args": {"batch_size": 64, "train_frequency": 2}}
+    runs = [reduced | {"algorithm": name} for name in ("DQN", "DQN-HER", "My method")]
+    runs.append({"algorithm": "GPS", "preset": "paper", "args": {}})  # a copy with other flags
+    expected = " (HER is not the paper's protocol) (DQN 25% of the paper's samples per move)"
+    assert maze_env.caveat(runs) == expected
+
+
 def test_the_band_is_students_interval():
     _, mean, low, high, _ = band([result("GPS", 1, 0, [asr]) for asr in (0.4, 0.5, 0.6)], "val/asr")
     half = 4.303 * 0.1 / 3**0.5
