@@ -249,7 +249,7 @@ class Actor(nn.Module):
     def __init__(self, args: Args, space: Any) -> None:
         super().__init__()
         self.trunk, features = make_trunk(space)
-        self.on_grid = args.observation == "grid"
+        self.on_grid = args.observation in ("grid", "unmarked")
         if self.on_grid:  # the actor is also told where agent and goal are
             features += 2 * args.position_size
         self.mlp = make_mlp(features, *args.actor_layers, args.latent_size, norm=args.layer_norm)
@@ -353,7 +353,7 @@ class Critic(nn.Module):
         self.trunk, features = make_trunk(observation_space)
         features += args.sequence_length * (int(action_space.n) + 1)
         self.mlp = make_mlp(features, *args.critic_layers, 1, norm=args.layer_norm)
-        if args.observation == "grid":
+        if args.observation in ("grid", "unmarked"):
             self.apply(kaiming_init)
 
     def forward(self, obs: Tensor, one_hot: Tensor) -> Tensor:
@@ -600,6 +600,7 @@ def train(args: Args) -> maze_env.Result:
     policy = Policy(args, *spaces).to(device)
     policy.decoder.load_state_dict(decoder)
     critic = policy.critic if policy.critic else Critic(args, *spaces).to(device)  # GPS+
+    maze_env.speed_up_cnn(env, policy, critic)
     target_policy, target_critic = copy.deepcopy((policy, critic))
     actor_pairs = list(zip(target_policy.actor.parameters(), policy.actor.parameters()))
     critic_pairs = list(zip(target_critic.parameters(), critic.parameters()))

@@ -50,6 +50,7 @@ from protoseq.harness.ranges import (
 from protoseq.harness.resuming import SavedColumns
 from protoseq.harness.sequences import read_sequences
 from protoseq.harness.settings import resolve, run_length
+from protoseq.harness.sparse_cnn import speed_up_cnn
 from protoseq.reports.groups import Group, group_results
 from protoseq.reports.results import (
     Result,
@@ -85,6 +86,7 @@ class MazeEnv(gymnasium.Env[np.ndarray, Any]):
         self.observation_space = self.maze.observe.space
         self.action_space = gymnasium.spaces.Discrete(len(MOVES))
         self.render_mode = render_mode
+        self.bare_image = getattr(self.maze.observe, "bare", None)  # what all its images share
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -151,7 +153,7 @@ class RandomMazeEnv(MazeEnv):
         self._mazes = mazes.RandomMazes(kind, size, share, min_distance, max_distance)
         self._split, self._settings = split, settings
         super().__init__(self._mazes.draw("train", Random(0), **settings), split or "train")
-        self.render_mode = render_mode
+        self.render_mode, self.bare_image = render_mode, None
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

@@ -309,6 +309,7 @@ def train(args: Args) -> maze_env.Result:
     maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, networks, buffers=2)
 
     policy = Policy(args, *spaces).to(device)
+    maze_env.speed_up_cnn(env, policy)
     target_policy = copy.deepcopy(policy)
     pairs = list(zip(target_policy.parameters(), policy.parameters()))
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}

@@ -68,6 +68,9 @@ _EXPERIMENTS = {
     "image": _Experiment(  # the same with fewer and smaller updates, for a CPU
         _on_the_image("--batch-size 64 --train-frequency 3"), _CLAIM[1:]
     ),
+    "unmarked": _Experiment(
+        _on_the_image("--observation unmarked --train-frequency 4"), _CLAIM[1:]
+    ),
     "places": _Experiment(
         {"GPS": f"{_GPS} {_PLACES}", "DQN": f"dqn {_PLACES}", "DQN-seq": f"{_DQN_SEQ} {_PLACES}"},
         env_ids=("16x16", "16x16_corridors", "16x16_rooms"),

@@ -10,6 +10,9 @@ from .errors import UserError
 from .grid import Walls
 
 GRID_AGENT, GRID_GOAL = 10, 8  # their codes in the first channel of `grid`
+_EMPTY, _WALL, _START, _GOAL, _AGENT = GRID_COLOURS = np.array(
+    [(1, 0, 0), (2, 7, 0), (11, 1, 0), (GRID_GOAL, 2, 0), (GRID_AGENT, 5, 0)], np.uint8
+)
 _AGENT_PATCH, _GOAL_PATCH = 7, 3
 _THERMOMETER = 16
 
@@ -70,16 +73,29 @@ class Grid:
     def __init__(self, walls: Walls) -> None:
         if min(walls.shape) < 4:
             raise UserError("the CNN needs a map of at least 4x4; use --observation compact")
-        self._map = np.where(walls.ravel(), [[2], [7], [0]], [[1], [0], [0]]).astype(np.uint8)
+        self._map = np.where(walls.ravel(), _WALL[:, None], _EMPTY[:, None])
+        self.bare = self._map.reshape(3, *walls.shape)
         self.space = Box(0, 11, (3, *walls.shape), np.uint8)
 
     def __call__(self, agent: Any, goal: Any, start: Any = None) -> np.ndarray:
         images = np.repeat(self._map[None], np.size(agent), axis=0)
         each = np.arange(len(images))
-        images[each, :, agent if start is None else start] = (11, 1, 0)
-        images[each, :, goal] = (GRID_GOAL, 2, 0)
-        images[each, :, agent] = (GRID_AGENT, 5, 0)
+        images[each, :, agent if start is None else start] = _START
+        images[each, :, goal] = _GOAL
+        images[each, :, agent] = _AGENT
         return images.reshape(np.shape(agent) + self.space.shape)
 
 
-OBSERVATIONS: dict[str, Any] = {"compact": Compact, "grid": Grid, "places": Places}
+class Unmarked(Grid):
+    """The paper's image without the mark on the start, which tells the training tasks apart."""
+
+    def __call__(self, agent: Any, goal: Any, start: Any = None) -> np.ndarray:
+        return super().__call__(agent, goal)
+
+
+OBSERVATIONS: dict[str, Any] = {
+    "compact": Compact,
+    "grid": Grid,
+    "unmarked": Unmarked,
+    "places": Places,
+}

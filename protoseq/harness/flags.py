@@ -95,7 +95,7 @@ class Args(_Notes):
     test_frequency: Count = 100_000
     """moves between two test scores of the kept policy"""
 
-    observation: Literal["compact", "grid", "places"] = "compact"
+    observation: Literal["compact", "grid", "unmarked", "places"] = "compact"
     """mazes: a short vector, the paper's image, or just the places of agent and goal"""
     reward: Literal["max-level", "map-size"] = "max-level"
     """mazes: a move costs 1 / the longest task, or 1 / the map's cells (Appendix H)"""

@@ -13,6 +13,7 @@ from typing import Any
 
 import gymnasium
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -29,6 +30,7 @@ from .playing import Played
 from .presets import is_preset
 from .resuming import RandomStreams, check_same_run, restore
 from .scoring import Scores, describe
+from .sparse_cnn import plain_copy, swap_layout
 from .tracking import check_tracking, start_tracking
 from .upgrade import FORMAT
 from .wrappers import for_scoring, restore_wrappers, wrapper_state
@@ -278,7 +280,7 @@ class Run:
         return self._tested[1]
 
     def _play_best(self, split: str) -> Sequence[Played]:
-        self._statistics, kept = self._best["statistics"], copy.deepcopy(self._policy)
+        self._statistics, kept = self._best["statistics"], plain_copy(self._policy)
         kept.load_state_dict(self._best["policy"])
         return self._scoring.play(kept, self._scoring.episodes(split))
 
@@ -292,13 +294,18 @@ class Run:
             "evaluated": self._evaluated,
             "history": self._history,
             "best": self._best,
-            "parts": {name: part.state_dict() for name, part in self._parts.items()},
+            "parts": {name: _state(part) for name, part in self._parts.items()},
         }
         try:
             files.save(self.dir / "resume.pt", "resume", {**self._header, **state})
         except files.InUse as error:
             note(f"{error}; the run goes on without this save")
         self._saved = time.perf_counter()
+
+
+def _state(part: Any) -> dict[str, Any]:
+    state = part.state_dict()
+    return swap_layout(part, state) if isinstance(part, Optimizer) else state
 
 
 def _weights(network: nn.Module) -> dict[str, Any]:

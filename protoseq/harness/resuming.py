@@ -12,6 +12,7 @@ from mazes import UserError
 
 from .flags import BOOKKEEPING, plain
 from .ranges import flag
+from .sparse_cnn import swap_layout
 from .wrappers import restore_wrappers, wrapper_state
 
 _MAY_CHANGE = BOOKKEEPING | {"total_timesteps", "exp_name", "val_frequency", "test_frequency"}
@@ -70,6 +71,7 @@ def restore(parts: dict[str, Any], states: dict[str, Any], path: Path) -> None:
             if isinstance(part, torch.optim.Optimizer):  # `capturable` belongs to the device
                 for saved, group in zip(states[name]["param_groups"], part.param_groups):
                     saved["capturable"] = group.get("capturable", False)
+                states[name] = swap_layout(part, states[name])
             if name in states or not isinstance(part, SavedColumns):  # a new buffer starts empty
                 part.load_state_dict(states[name])
     except (KeyError, RuntimeError, ValueError) as error:
