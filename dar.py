@@ -22,13 +22,15 @@ from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size
 
 # --- Settings ---
 
+SCRIPT = globals().get("__file__")  # a notebook has none
+
 
 @dataclass
 class Args(maze_env.Args):
     """Train DAR. The defaults shown are those of the chosen preset."""
 
-    preset: Literal["fast", "paper", "control"] = "fast"  # type: ignore[assignment]
-    """a set of defaults: `fast` or the `paper`'s on mazes, `control` anywhere else"""
+    preset: Literal["fast", "paper", "control", "tiles"] = "fast"
+    """`fast` or the `paper`'s on mazes; `tiles` on MiniGrid and MinAtar; else `control`"""
     repeats: tuple[Length, ...] = (1, 5, 10)
     """how often an action can repeat its move"""
     layers: tuple[Size, ...] = (128, 128)
@@ -42,7 +44,7 @@ class Args(maze_env.Args):
     gamma: Share = 0.99
     """the discount per move"""
     clamp_targets: bool = True
-    """keep TD targets at or below 1, the best return in a maze"""
+    """on a maze, keep TD targets at or below 1, its best return"""
     buffer_size: Count = 100_000
     """transitions in the replay buffer"""
     batch_size: Size = 128
@@ -65,11 +67,11 @@ class Args(maze_env.Args):
     """the same as a share of the run, where exploration-steps is None"""
 
 
-PRESETS = {
-    "fast": Args(),
-    "paper": Args(
-        preset="paper",
+PRESETS: dict[str, dict[str, Any]] = {
+    "fast": {},
+    "paper": dict(
         observation="grid",
+        run_lengths=(1_000_000, 1_500_000),
         layers=(512, 128, 32),
         clamp_targets=False,
         learning_rate=1e-3,
@@ -81,8 +83,8 @@ PRESETS = {
         target_network_frequency=10,
         exploration_steps=None,
     ),
-    "control": Args(
-        preset="control",
+    "control": dict(
+        total_timesteps=100_000,
         val_frequency=10_000,
         val_size=50,
         test_size=100,
@@ -94,10 +96,28 @@ PRESETS = {
         target_network_frequency=8,
     ),
 }
+PRESETS["tiles"] = PRESETS["control"] | dict(
+    image_axes="flat",
+    gamma=0.95,
+    learning_rate=2.5e-4,
+    exploration_steps=40_000,
+)
+
+
+def usual_preset(env_id: str) -> str:
+    """The preset of a run that names none."""
+    made_for = {"maze": "fast", "MiniGrid": "tiles", "MinAtar": "tiles"}
+    return made_for.get(maze_env.family(env_id), "control")
+
+
+Args.use_presets(PRESETS, usual_preset)  # so that `Args(preset=...)` holds that preset's values
 
 
 def make_env(args: Args) -> gymnasium.Env:
-    """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
+    """The maze or the Gymnasium environment, with each observation turned into one array.
+
+    Wrappers go here: the agent is trained, scored and filmed on what this returns.
+    """
     return maze_env.make(args)
 
 
@@ -219,7 +239,7 @@ def play_episode(
             action = int(policy.q_values(torch.as_tensor(obs[None], device=device)).argmax())
 
         total, moves = 0.0, 0
-        for move in policy.plans[action]:
+        for move in maze_env.while_legal(env, policy.plans[action]):
             next_obs, reward, terminated, truncated, _ = env.step(move)
             total += args.gamma**moves * float(reward)
             moves += 1
@@ -235,17 +255,24 @@ def play_episode(
 
 
 @torch.no_grad()
-def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
-    """target = (1 - tau) target + tau online, for each pair of weights."""
-    for target, online in pairs:
-        target.lerp_(online, tau)
+def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
+    """target = (1 - tau) target + tau online."""
+    for target_weights, weights in zip(target.parameters(), online.parameters()):
+        target_weights.lerp_(weights, tau)
 
 
 def train(args: Args) -> maze_env.Result:
     """One whole run. It returns what it writes to test.json."""
-    args = maze_env.resolve(args, PRESETS)
-    env = maze_env.discrete(make_env(args))
+    args = maze_env.resolve(args, make_env)  # checked, and with the run's length filled in
+    env = maze_env.discrete(make_env(args))  # its actions are numbered from 0
     spaces = env.observation_space, env.action_space
+    if args.clamp_targets and maze_env.may_return_more_than_one(env):
+        args = maze_env.settled(args, clamp_targets=False)
+    if args.exploration_steps is None:
+        steps = max(1, int(args.exploration_fraction * (args.total_timesteps or 0)))
+        args = maze_env.settled(args, exploration_steps=steps)
+    elif args.exploration_fraction != Args.exploration_fraction:
+        raise maze_env.UserError("--exploration-fraction needs --exploration-steps None")
 
     random.seed(args.seed)
     np.random.seed(args.seed)
@@ -257,13 +284,11 @@ def train(args: Args) -> maze_env.Result:
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    networks = [args.layers]
-    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, networks)
+    maze_env.check_buffer(args.buffer_size, args.batch_size, env.observation_space)
 
     policy = Policy(args, *spaces).to(device)
-    maze_env.speed_up_cnn(env, policy)
+    maze_env.speed_up_cnn(env, policy)  # the same values, sooner, on a maze's image
     target_policy = copy.deepcopy(policy)
-    pairs = list(zip(target_policy.parameters(), policy.parameters()))
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
     optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, **adam)
     buffer = ReplayBuffer(args.buffer_size, spaces[0], (), device)
@@ -275,14 +300,15 @@ def train(args: Args) -> maze_env.Result:
         optimizer.step()
         return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
-    run = maze_env.Run(args, env, "DAR", target_policy, make_env)
+    # It is the target network that is validated, kept and tested.
+    run = maze_env.Run(args, env, "DAR", target_policy, make_env, SCRIPT)
     step = run.resume(  # what a checkpoint holds
         policy=policy, target_policy=target_policy, optimizer=optimizer, buffer=buffer
     )
     writer = SummaryWriter(run.dir, purge_step=step + 1)
     writer.add_text("args", str(args), step + 1)
     losses: dict[str, Tensor] = {}
-    assert args.exploration_steps  # `resolve` has counted them
+    assert args.exploration_steps  # they have been counted above
 
     while step < run.total_timesteps:
         epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
@@ -295,7 +321,7 @@ def train(args: Args) -> maze_env.Result:
                 if step % args.train_frequency == 0:
                     losses |= update(buffer.sample(args.batch_size))
                 if step % args.target_network_frequency == 0:
-                    soft_update(pairs, args.tau)
+                    soft_update(target_policy, policy, args.tau)
             if step % 1000 == 0:
                 run.log_episodes(step, lengths, writer)  # returns, lengths and speed
                 writer.add_scalar("charts/epsilon", epsilon, step)
@@ -310,7 +336,7 @@ def train(args: Args) -> maze_env.Result:
 
 def parse_args(argv: list[str] | None = None) -> Args:
     """Flags win over the preset, so the preset is read first."""
-    preset, argv = maze_env.read_preset(PRESETS, argv)
+    preset, argv = Args.for_flags(argv)
     return tyro.cli(Args, args=argv, default=preset)
 
 

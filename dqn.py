@@ -22,12 +22,14 @@ from maze_env import Count, Natural, NonNegative, Positive, Share, Size
 
 # --- Settings ---
 
+SCRIPT = globals().get("__file__")  # a notebook has none
+
 
 @dataclass
 class Args(maze_env.Args):
     """Train DQN. The defaults shown are those of the chosen preset."""
 
-    preset: Literal["fast", "paper", "control", "tiles"] = "fast"  # type: ignore[assignment]
+    preset: Literal["fast", "paper", "control", "tiles"] = "fast"
     """`fast` or the `paper`'s on mazes; `tiles` on MiniGrid and MinAtar; else `control`"""
     layers: tuple[Size, ...] = (128, 128)
     """the hidden layers"""
@@ -40,7 +42,7 @@ class Args(maze_env.Args):
     gamma: Share = 0.99
     """the discount per move"""
     clamp_targets: bool = True
-    """keep TD targets at or below 1, the best return in a maze"""
+    """on a maze, keep TD targets at or below 1, its best return"""
     buffer_size: Count = 100_000
     """transitions in the replay buffer"""
     batch_size: Size = 128
@@ -70,11 +72,11 @@ class Args(maze_env.Args):
     """the most moves in a sequence of the pool, where no such file is given"""
 
 
-PRESETS = {
-    "fast": Args(),
-    "paper": Args(
-        preset="paper",
+PRESETS: dict[str, dict[str, Any]] = {
+    "fast": {},
+    "paper": dict(
         observation="grid",
+        run_lengths=(1_000_000, 1_500_000),
         layers=(512, 128, 32),
         clamp_targets=False,
         learning_rate=1e-3,
@@ -86,8 +88,8 @@ PRESETS = {
         target_network_frequency=10,
         exploration_steps=None,
     ),
-    "control": Args(
-        preset="control",
+    "control": dict(
+        total_timesteps=100_000,
         val_frequency=10_000,
         val_size=50,
         test_size=100,
@@ -99,9 +101,7 @@ PRESETS = {
         target_network_frequency=8,
     ),
 }
-PRESETS["tiles"] = replace(
-    PRESETS["control"],
-    preset="tiles",
+PRESETS["tiles"] = PRESETS["control"] | dict(
     image_axes="flat",
     sequence_length=4,
     gamma=0.95,
@@ -110,8 +110,20 @@ PRESETS["tiles"] = replace(
 )
 
 
+def usual_preset(env_id: str) -> str:
+    """The preset of a run that names none."""
+    made_for = {"maze": "fast", "MiniGrid": "tiles", "MinAtar": "tiles"}
+    return made_for.get(maze_env.family(env_id), "control")
+
+
+Args.use_presets(PRESETS, usual_preset)  # so that `Args(preset=...)` holds that preset's values
+
+
 def make_env(args: Args) -> gymnasium.Env:
-    """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
+    """The maze or the Gymnasium environment, with each observation turned into one array.
+
+    Wrappers go here: the agent is trained, scored and filmed on what this returns.
+    """
     return maze_env.make(args)
 
 
@@ -217,12 +229,7 @@ class ReplayBuffer(maze_env.SavedColumns):
 
 @torch.inference_mode()
 def play_episode(
-    env: gymnasium.Env,
-    policy: Policy,
-    epsilon: float,
-    args: Args,
-    device: torch.device,
-    pool: list | None = None,
+    env: gymnasium.Env, policy: Policy, pool: Any, epsilon: float, args: Args, device: torch.device
 ) -> tuple[list[tuple], list[int]]:
     """Return the episode's transitions, and the number of moves of each decision."""
     transitions, lengths = [], []
@@ -235,7 +242,7 @@ def play_episode(
         else:
             moves = [int(policy.q_values(torch.as_tensor(obs[None], device=device)).argmax())]
 
-        for move in moves:
+        for move in maze_env.while_legal(env, moves):
             next_obs, reward, terminated, truncated, _ = env.step(move)
             transitions.append((obs, move, reward, 0.0 if terminated else args.gamma, next_obs))
             lengths.append(1)
@@ -249,17 +256,24 @@ def play_episode(
 
 
 @torch.no_grad()
-def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
-    """target = (1 - tau) target + tau online, for each pair of weights."""
-    for target, online in pairs:
-        target.lerp_(online, tau)
+def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
+    """target = (1 - tau) target + tau online."""
+    for target_weights, weights in zip(target.parameters(), online.parameters()):
+        target_weights.lerp_(weights, tau)
 
 
 def train(args: Args) -> maze_env.Result:
     """One whole run. It returns what it writes to test.json."""
-    args = maze_env.resolve(args, PRESETS)
-    env = maze_env.discrete(make_env(args))
+    args = maze_env.resolve(args, make_env)  # checked, and with the run's length filled in
+    env = maze_env.discrete(make_env(args))  # its actions are numbered from 0
     spaces = env.observation_space, env.action_space
+    if args.clamp_targets and maze_env.may_return_more_than_one(env):
+        args = maze_env.settled(args, clamp_targets=False)
+    if args.exploration_steps is None:
+        steps = max(1, int(args.exploration_fraction * (args.total_timesteps or 0)))
+        args = maze_env.settled(args, exploration_steps=steps)
+    elif args.exploration_fraction != Args.exploration_fraction:
+        raise maze_env.UserError("--exploration-fraction needs --exploration-steps None")
 
     random.seed(args.seed)
     np.random.seed(args.seed)
@@ -271,21 +285,21 @@ def train(args: Args) -> maze_env.Result:
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    networks = [args.layers]
-    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, networks)
+    maze_env.check_buffer(args.buffer_size, args.batch_size, env.observation_space)
+
+    if args.decoder_path and not args.explore_sequences:
+        raise maze_env.UserError("--decoder-path needs --explore-sequences")
+    decoder = maze_env.load_decoder(args, env) if args.explore_sequences else None
+    pool = decoder.pool if decoder else None  # the sequences that GPS explores with
+    if decoder and (path := decoder.settings["decoder_path"]):
+        args = replace(args, decoder_path=path, decoder_hash=decoder.settings["decoder_hash"])
 
     policy = Policy(args, *spaces).to(device)
-    maze_env.speed_up_cnn(env, policy)
+    maze_env.speed_up_cnn(env, policy)  # the same values, sooner, on a maze's image
     target_policy = copy.deepcopy(policy)
-    pairs = list(zip(target_policy.parameters(), policy.parameters()))
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
     optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, **adam)
     buffer = ReplayBuffer(args.buffer_size, spaces[0], (), device)
-    pool = None
-    if args.explore_sequences:
-        pool = maze_env.load_pool(args, policy.num_actions, args.sequence_length)
-    elif args.decoder_path:
-        raise maze_env.UserError("--decoder-path needs --explore-sequences")
 
     def update(batch: Batch) -> dict[str, Tensor]:
         loss, q = td_loss(batch, policy, td_target(batch, target_policy, args))
@@ -295,18 +309,19 @@ def train(args: Args) -> maze_env.Result:
         return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
     name = "DQN-seq" if args.explore_sequences else "DQN"
-    run = maze_env.Run(args, env, name, target_policy, make_env)
+    # It is the target network that is validated, kept and tested.
+    run = maze_env.Run(args, env, name, target_policy, make_env, SCRIPT, decoder)
     step = run.resume(  # what a checkpoint holds
         policy=policy, target_policy=target_policy, optimizer=optimizer, buffer=buffer
     )
     writer = SummaryWriter(run.dir, purge_step=step + 1)
     writer.add_text("args", str(args), step + 1)
     losses: dict[str, Tensor] = {}
-    assert args.exploration_steps  # `resolve` has counted them
+    assert args.exploration_steps  # they have been counted above
 
     while step < run.total_timesteps:
         epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
-        transitions, lengths = play_episode(env, policy, epsilon, args, device, pool)
+        transitions, lengths = play_episode(env, policy, pool, epsilon, args, device)
         buffer.add(transitions)
 
         for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
@@ -315,7 +330,7 @@ def train(args: Args) -> maze_env.Result:
                 if step % args.train_frequency == 0:
                     losses |= update(buffer.sample(args.batch_size))
                 if step % args.target_network_frequency == 0:
-                    soft_update(pairs, args.tau)
+                    soft_update(target_policy, policy, args.tau)
             if step % 1000 == 0:
                 run.log_episodes(step, lengths, writer)  # returns, lengths and speed
                 writer.add_scalar("charts/epsilon", epsilon, step)
@@ -330,7 +345,7 @@ def train(args: Args) -> maze_env.Result:
 
 def parse_args(argv: list[str] | None = None) -> Args:
     """Flags win over the preset, so the preset is read first."""
-    preset, argv = maze_env.read_preset(PRESETS, argv)
+    preset, argv = Args.for_flags(argv)
     return tyro.cli(Args, args=argv, default=preset)
 
 

@@ -23,11 +23,15 @@ from maze_env import Count, Natural, NonNegative, Positive, Share, Size
 
 # --- Settings ---
 
+SCRIPT = globals().get("__file__")  # a notebook has none
+
 
 @dataclass
-class Args(maze_env.Args):
+class Args(maze_env.MazeArgs):
     """Train DQN with hindsight goals on a maze."""
 
+    env_id: str = "16x16_corridors"
+    """a built-in maze, or the path of a map file"""
     preset: tyro.conf.Suppress[Literal["fast"]] = "fast"
     observation: tyro.conf.Suppress[Literal["compact"]] = "compact"
     val_size: Count = 500
@@ -74,7 +78,10 @@ class Args(maze_env.Args):
 
 
 def make_env(args: Args) -> gymnasium.Env:
-    """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
+    """The maze or the Gymnasium environment, with each observation turned into one array.
+
+    Wrappers go here: the agent is trained, scored and filmed on what this returns.
+    """
     return maze_env.make(args)
 
 
@@ -239,19 +246,19 @@ def play_episode(
 
 
 @torch.no_grad()
-def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
-    """target = (1 - tau) target + tau online, for each pair of weights."""
-    for target, online in pairs:
-        target.lerp_(online, tau)
+def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
+    """target = (1 - tau) target + tau online."""
+    for target_weights, weights in zip(target.parameters(), online.parameters()):
+        target_weights.lerp_(weights, tau)
 
 
 def train(args: Args) -> maze_env.Result:
     """One whole run. It returns what it writes to test.json."""
-    args = maze_env.resolve(args)
+    args = maze_env.resolve(args, make_env)  # checked, and with the run's length filled in
     if args.future_share + args.random_share > 1:
         raise maze_env.UserError("--future-share and --random-share add up to more than 1")
-    env = maze_env.discrete(make_env(args))
-    spaces, maze = (env.observation_space, env.action_space), maze_env.bare_maze(env, args)
+    env = maze_env.discrete(make_env(args))  # its actions are numbered from 0
+    spaces, maze = (env.observation_space, env.action_space), maze_env.bare_maze(env)
 
     random.seed(args.seed)
     np.random.seed(args.seed)
@@ -263,12 +270,10 @@ def train(args: Args) -> maze_env.Result:
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    networks = [args.layers]
-    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, networks, buffers=0)
+    maze_env.check_buffer(args.buffer_size, args.batch_size, env.observation_space, buffers=0)
 
     policy = Policy(args, *spaces).to(device)
     target_policy = copy.deepcopy(policy)
-    pairs = list(zip(target_policy.parameters(), policy.parameters()))
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
     optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, **adam)
     buffer = ReplayBuffer(args.buffer_size)
@@ -280,7 +285,8 @@ def train(args: Args) -> maze_env.Result:
         optimizer.step()
         return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
-    run = maze_env.Run(args, env, "DQN-HER", target_policy, make_env)
+    # It is the target network that is validated, kept and tested.
+    run = maze_env.Run(args, env, "DQN-HER", target_policy, make_env, SCRIPT)
     step = run.resume(  # what a checkpoint holds
         policy=policy, target_policy=target_policy, optimizer=optimizer, buffer=buffer
     )
@@ -301,7 +307,7 @@ def train(args: Args) -> maze_env.Result:
                 if step % args.train_frequency == 0:
                     losses |= update(hindsight_batch(buffer, maze, args, device))
                 if step % args.target_network_frequency == 0:
-                    soft_update(pairs, args.tau)
+                    soft_update(target_policy, policy, args.tau)
             if step % 1000 == 0:
                 run.log_episodes(step, lengths, writer)  # returns, lengths and speed
                 writer.add_scalar("charts/epsilon", epsilon, step)
@@ -315,7 +321,7 @@ def train(args: Args) -> maze_env.Result:
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    preset, argv = maze_env.read_preset({"fast": Args()}, argv)
+    preset, argv = Args.for_flags(argv)
     return tyro.cli(Args, args=argv, default=preset)
 
 

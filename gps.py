@@ -4,14 +4,10 @@ Reinforcement Learning". Section numbers are that paper's; docs/gps.md walks thr
 The actor turns an observation into an embedding, a frozen decoder turns that into a sequence of
 moves, and the critic values the whole sequence. B is the batch, L the longest sequence, and the T
 tokens are the moves and EOS, the end of a sequence.
-
-GPS+ is our addition to the paper. On a first reading, skip its section and each line that is marked
-"# GPS+". Where such a line has an `else`, what follows the `else` is the paper's method.
 """
 
 import copy
 import random
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -25,48 +21,52 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 import maze_env
-from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size, load_decoder
+from maze_env import Count, Natural, NonNegative, Positive, Share, Size
 
 # --- Settings ---
 
+SCRIPT = globals().get("__file__")  # a notebook has none
 FALLBACK_MOVE = 1  # an empty sequence moves down (F.3)
 EMPTY_REWARD = -20.0  # and is replayed with this reward
+IMAGES = "grid", "unmarked"  # the paper's image of a maze, with and without the start's mark
 
 
 @dataclass
-class Args(maze_env.DecoderArgs):
+class Args(maze_env.Args, maze_env.DecoderArgs):
     """Train GPS. Begin with --env-id and --use-gumbel; the other defaults are the preset's."""
 
-    preset: Literal["fast", "paper", "best", "control", "tiles"] = "fast"  # type: ignore[assignment]
-    """`fast`, the `paper`'s or our `best` on mazes; `tiles` on MiniGrid, MinAtar; else `control`"""
+    preset: Literal["fast", "paper", "control"] = "fast"
+    """on mazes, `fast` takes minutes and `paper` has the paper's CNNs; elsewhere `control`"""
     use_gumbel: bool = False
     """sample sequences by Gumbel-softmax (GPS) instead of taking the argmax (GPS-D)"""
     temperature: Positive = 1.0
     """of the softmax through which the actor's gradient flows"""
-    logit_scale: Positive = 1.5
+    logit_scale: Positive = 1.5  # ours; the paper has 1
     """multiplies the decoder's logits: the larger, the less a sample strays from the argmax"""
-    mask_empty: bool = True
+    mask_empty: bool = True  # ours; the paper punishes
     """forbid the empty sequence instead of punishing it"""
     actor_layers: tuple[Size, ...] = (128, 128)
     """the actor's hidden layers"""
     critic_layers: tuple[Size, ...] = (128, 128)
     """the critic's hidden layers"""
     position_size: Size = 128
-    """of the positional encodings of agent and goal, under `grid`"""
+    """of the positional encodings of agent and goal, beside the paper's image"""
     layer_norm: bool = False
     """normalise the hidden layers, which steadies learning whatever the scale of the inputs"""
     learning_rate: Positive = 2e-3
     """the critic's learning rate"""
     actor_learning_rate: Positive = 2e-3
     """the actor's learning rate"""
+    decoder_learning_rate: NonNegative = 0.0
+    """above 0, the decoder is trained with the actor (GPS-E2E); the paper freezes it"""
     weight_decay: NonNegative = 3e-5
     """Adam's weight decay"""
     gamma: Share = 0.99
     """the discount"""
     discount_moves: bool = True
     """discount every move (Section 3.3) instead of once per sequence (F.7.1)"""
-    clamp_targets: bool = True
-    """keep TD targets at or below 1, the best return in a maze"""
+    clamp_targets: bool = True  # ours; the paper does not clamp
+    """on a maze, keep TD targets at or below 1, its best return"""
     store_singles: bool = True
     """replay each move of a sequence on its own"""
     store_prefixes: bool = True
@@ -98,28 +98,12 @@ class Args(maze_env.DecoderArgs):
     cuda_graphs: bool = False
     """replay the updates as CUDA graphs (needs tensordict; no effect on a CPU)"""
 
-    # The flags of GPS+, which are off under `fast` and `paper`.
-    num_samples: Length = 1
-    """with --use-gumbel, sampled sequences per decision, of which the critic picks one"""
-    single_moves: bool = False
-    """let the critic pick from the single moves too, when acting and in the TD target"""
-    pick_noise: NonNegative = 0.0
-    """the spread of the noise on the values that it picks by, which breaks loops"""
-    length_bonus: NonNegative = 0.0
-    """times the logarithm of a sequence's length, added to its value for the actor and the pick"""
-    decision_cost: NonNegative = 0.0
-    """subtracted from the reward of each replayed sequence, so that long ones pay"""
-    relative_cost: bool = False
-    """count that cost in units of the values' spread, which is 0 until a reward is found"""
-    success_share: Share = 0.0
-    """of the batches come only from episodes that terminated, which in a maze are the successes"""
 
-
-PRESETS = {
-    "fast": Args(),
-    "paper": Args(
-        preset="paper",
+PRESETS: dict[str, dict[str, Any]] = {
+    "fast": {},
+    "paper": dict(
         observation="grid",
+        run_lengths=(1_000_000, 1_500_000),
         logit_scale=1.0,
         mask_empty=False,
         actor_layers=(512, 128, 32),
@@ -137,23 +121,8 @@ PRESETS = {
         actor_target_network_frequency=10,
         discount_moves=False,
     ),
-    "best": Args(
-        preset="best",
-        use_gumbel=True,
-        gamma=0.96,
-        weight_decay=0.0,
-        end_e=0.3,
-        exploration_steps=100_000,
-        buffer_size=300_000,
-        val_frequency=10_000,
-        num_samples=16,
-        single_moves=True,
-        pick_noise=0.012,
-        length_bonus=0.075,
-        success_share=0.25,
-    ),
-    "control": Args(
-        preset="control",
+    "control": dict(
+        total_timesteps=100_000,
         val_frequency=10_000,
         val_size=50,
         test_size=100,
@@ -165,32 +134,23 @@ PRESETS = {
         train_frequency=8,
         policy_frequency=4,
         target_network_frequency=8,
-        num_samples=8,
-        single_moves=True,
-        decision_cost=0.03,
-        relative_cost=True,
     ),
 }
-PRESETS["tiles"] = replace(
-    PRESETS["control"],
-    preset="tiles",
-    use_gumbel=True,
-    image_axes="flat",
-    sequence_length=4,
-    gamma=0.95,
-    learning_rate=5e-4,
-    actor_learning_rate=5e-4,
-    buffer_size=100_000,
-    batch_size=64,
-    exploration_steps=40_000,
-    length_bonus=0.04,
-    decision_cost=0.15,
-    success_share=0.25,
-)
+
+
+def usual_preset(env_id: str) -> str:
+    """The preset of a run that names none."""
+    return "fast" if maze_env.family(env_id) == "maze" else "control"
+
+
+Args.use_presets(PRESETS, usual_preset)  # so that `Args(preset=...)` holds that preset's values
 
 
 def make_env(args: Args) -> gymnasium.Env:
-    """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
+    """The maze or the Gymnasium environment, with each observation turned into one array.
+
+    Wrappers go here: the agent is trained, scored and filmed on what this returns.
+    """
     return maze_env.make(args)
 
 
@@ -249,7 +209,7 @@ class Actor(nn.Module):
     def __init__(self, args: Args, space: Any) -> None:
         super().__init__()
         self.trunk, features = make_trunk(space)
-        self.on_grid = args.observation in ("grid", "unmarked")
+        self.on_grid = args.observation in IMAGES
         if self.on_grid:  # the actor is also told where agent and goal are
             features += 2 * args.position_size
         self.mlp = make_mlp(features, *args.actor_layers, args.latent_size, norm=args.layer_norm)
@@ -302,13 +262,12 @@ class Policy(nn.Module):
         self.actor = Actor(args, observation_space)
         shape = args.sequence_length, self.eos + 1  # [L, T]
         self.decoder = make_decoder(args.latent_size, *shape, args.decoder_width)
-        self.decoder.requires_grad_(False)
+        self.decoder.requires_grad_(args.decoder_learning_rate > 0).eval()
         self.no_empty = nn.Buffer(torch.zeros(shape))
         self.no_empty[0, self.eos] = -1e9  # added to the logits, it rules out EOS as first token
-        self.critic = make_picker(args, observation_space, action_space)  # GPS+
 
-    def logits(self, obs: Tensor, samples: int = 1) -> Tensor:
-        """[B * samples, L, T]. With Gumbel noise, their argmax is a sample from their softmax."""
+    def logits(self, obs: Tensor) -> Tensor:
+        """[B, L, T]. With Gumbel noise, their argmax is a sample from their softmax."""
         logits = self.decoder(self.actor(obs)) * self.args.logit_scale
         if self.args.mask_empty:
             logits = logits + self.no_empty
@@ -316,14 +275,13 @@ class Policy(nn.Module):
             wants_empty = logits[:, :1].argmax(2, keepdim=True) == self.eos
             logits = torch.where(wants_empty, logits, logits + self.no_empty)
         if self.args.use_gumbel:
-            logits = logits[:, None].expand(-1, samples, -1, -1).flatten(0, 1)
             gumbel_noise = -(-torch.rand_like(logits).log()).log()
             logits = logits + gumbel_noise
         return logits
 
-    def tokens(self, obs: Tensor, samples: int = 1) -> Tensor:
-        """[B * samples, L]: the sequence A = PSD(Actor(s)), with EOS from the first EOS on."""
-        tokens = self.logits(obs, samples).argmax(2)
+    def tokens(self, obs: Tensor) -> Tensor:
+        """[B, L]: the sequence A = PSD(Actor(s)), with EOS from the first EOS on."""
+        tokens = self.logits(obs).argmax(2)
         ended = (tokens == self.eos).cumsum(1) > 0
         return tokens.masked_fill(ended, self.eos)
 
@@ -334,13 +292,9 @@ class Policy(nn.Module):
         hard = F.one_hot(logits.argmax(2), self.eos + 1)
         return mask_after_eos(hard + (soft - soft.detach()))
 
-    def choose(self, obs: Tensor) -> Tensor:
-        """[B, L]: the sequence that the agent acts on. It may be empty."""
-        return pick(self, self.critic, obs) if self.critic else self.tokens(obs)  # GPS+
-
     def forward(self, obs: Tensor) -> Tensor:
         """[B, L]: the moves to execute when the agent is scored, at least one each."""
-        tokens = self.choose(obs)
+        tokens = self.tokens(obs)
         tokens[:, 0].masked_fill_(tokens[:, 0] == self.eos, FALLBACK_MOVE)
         return tokens
 
@@ -353,13 +307,11 @@ class Critic(nn.Module):
         self.trunk, features = make_trunk(observation_space)
         features += args.sequence_length * (int(action_space.n) + 1)
         self.mlp = make_mlp(features, *args.critic_layers, 1, norm=args.layer_norm)
-        if args.observation in ("grid", "unmarked"):
+        if args.observation in IMAGES:
             self.apply(kaiming_init)
 
     def forward(self, obs: Tensor, one_hot: Tensor) -> Tensor:
         features = self.trunk(obs.float())
-        if one_hot.ndim == 4:  # [B, N, L, T]: N candidates for each observation
-            features = features[:, None].expand(-1, one_hot.shape[1], -1)
         return self.mlp(torch.cat([features, one_hot.flatten(-2).float()], dim=-1)).squeeze(-1)
 
 
@@ -388,7 +340,7 @@ def critic_loss(batch: Batch, critic: Critic, target: Tensor, eos: int) -> tuple
     return F.mse_loss(q, target), q
 
 
-def actor_loss(obs: Tensor, policy: Policy, critic: Callable) -> Tensor:
+def actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
     """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder."""
     return -critic(obs, policy.one_hot(obs)).mean()
 
@@ -437,21 +389,22 @@ def subsequences(
         discount = 0.0 if terminated else args.gamma
         return [(states[0], [eos] * args.sequence_length, EMPTY_REWARD, discount, states[1])]
 
-    # A slice that reaches past the episode's end gets that outcome. Were it left out, it would be
-    # stored only when it survives, and its value would never see the end. A time limit cuts it.
+    # A slice that reaches past the last move made gets that outcome. Were it left out, it would be
+    # stored only when it survives, and its value would never see the episode's end.
     transitions, made = [], len(rewards)
-    for i, j in spans(len(sequence) if terminated else made, args):
-        if i >= made:  # the episode ended before this slice began
+    for i, j in spans(len(sequence), args):
+        if i >= made:  # this slice was never begun
             continue
+        end = min(j, made)
         if args.discount_moves:
-            reward = sum(args.gamma**k * r for k, r in enumerate(rewards[i:j]))  # R(A)
-            discount = args.gamma ** (j - i)
+            reward = sum(args.gamma**k * r for k, r in enumerate(rewards[i:end]))  # R(A)
+            discount = args.gamma ** (end - i)
         else:
-            reward, discount = sum(rewards[i:j]), args.gamma
-        if terminated and j >= made:
+            reward, discount = sum(rewards[i:end]), args.gamma
+        if terminated and end == made:
             discount = 0.0
         action = sequence[i:j] + [eos] * (args.sequence_length - (j - i))
-        transitions.append((states[i], action, reward, discount, states[min(j, made)]))
+        transitions.append((states[i], action, reward, discount, states[end]))
     return transitions
 
 
@@ -462,7 +415,10 @@ def subsequences(
 def play_episode(
     env: gymnasium.Env, policy: Policy, pool: list, epsilon: float, args: Args, device: torch.device
 ) -> tuple[list[tuple], list[int]]:
-    """Return the episode's transitions, and the number of moves of each decision."""
+    """Return the episode's transitions, and the number of moves of each decision.
+
+    With probability `epsilon`, a sequence comes from the decoder's `pool` instead of the actor.
+    """
     transitions, lengths = [], []
     obs, _ = env.reset()
     terminated = truncated = False
@@ -470,118 +426,40 @@ def play_episode(
         if random.random() < epsilon:
             tokens = random.choice(pool)
         else:
-            tokens = policy.choose(torch.as_tensor(obs[None], device=device)).tolist()[0]
+            tokens = policy.tokens(torch.as_tensor(obs[None], device=device)).tolist()[0]
         sequence = [token for token in tokens if token != policy.eos]
 
         states, rewards = [obs], []
-        for move in sequence or [FALLBACK_MOVE]:
+        for move in maze_env.while_legal(env, sequence or [FALLBACK_MOVE]):
             obs, reward, terminated, truncated, _ = env.step(move)
             states.append(obs)
             rewards.append(reward)
             if terminated or truncated:
                 break
+        if truncated and not terminated:  # a time limit cuts the plan
+            sequence = sequence[: len(rewards)]
         transitions += subsequences(sequence, states, rewards, terminated, policy.eos, args)
         lengths.append(len(rewards))
     return transitions, lengths
 
 
-# --- Beyond the paper: GPS+ ---
-# Skip this section on a first reading. docs/gps-plus.md says what each part buys.
-
-
-def is_plus(args: Args) -> bool:
-    """Whether a flag of GPS+ changes this run."""
-    picks = args.single_moves or (args.use_gumbel and args.num_samples > 1)
-    return picks or max(args.length_bonus, args.decision_cost, args.success_share) > 0
-
-
-def make_picker(args: Args, observation_space: Space, action_space: Any) -> Critic | None:
-    """A critic that picks among candidates is part of the policy, and is saved with it."""
-    if args.num_samples > 1 or args.single_moves:
-        return Critic(args, observation_space, action_space)
-    return None
-
-
-def candidates(self: Policy, obs: Tensor, samples: int = 1) -> Tensor:
-    """[B, N, L]: the actor's sequences, and with --single-moves each move on its own."""
-    tokens = self.tokens(obs, samples).unflatten(0, (len(obs), -1))
-    if not self.args.single_moves:
-        return tokens
-    singles = tokens.new_full((len(obs), self.eos, self.args.sequence_length), self.eos)
-    singles[:, :, 0] = torch.arange(self.eos, device=obs.device)
-    return torch.cat([tokens, singles], dim=1)
-
-
-Policy.candidates = candidates  # type: ignore[attr-defined]  # a method that only GPS+ needs
-
-
-def values_of(critic: Critic, obs: Tensor, one_hot: Tensor, length_bonus: float) -> Tensor:
-    """Q(s, A) + bonus * log(moves). One move is never worse than several, so Q alone favours it."""
-    moves = (1 - one_hot[..., -1]).sum(-1).clamp(min=1)
-    return critic(obs, one_hot) + length_bonus * moves.log()
-
-
-def pick(policy: Any, critic: Critic, obs: Tensor) -> Tensor:
-    """[B, L]: the candidate with the highest value."""
-    args = policy.args
-    tokens = policy.candidates(obs, args.num_samples)
-    values = values_of(critic, obs, F.one_hot(tokens, policy.eos + 1), args.length_bonus)
-    if args.pick_noise and args.use_gumbel:
-        values += args.pick_noise * torch.randn_like(values)
-    best = values.argmax(1)
-    return tokens.take_along_dim(best[:, None, None], dim=1).squeeze(1)
-
-
-@torch.no_grad()
-def plus_td_target(batch: Batch, target_policy: Any, target_critic: Critic, args: Args) -> Tensor:
-    """`td_target` with the best of the candidates, less the cost of a decision."""
-    next_actions = F.one_hot(target_policy.candidates(batch.next_obs), target_policy.eos + 1)
-    next_value = target_critic(batch.next_obs, next_actions).amax(1)
-    unit = next_value.std(correction=0) if args.relative_cost else 1
-    target = batch.reward - args.decision_cost * unit + batch.discount * next_value
-    return target.clamp(max=1) if args.clamp_targets else target
-
-
-def plus_actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
-    """`actor_loss` with the length bonus."""
-    bonus = policy.args.length_bonus
-    return actor_loss(obs, policy, lambda obs, one_hot: values_of(critic, obs, one_hot, bonus))
-
-
-class Successes(ReplayBuffer):
-    """A second buffer for the episodes that terminated, which may be too rare in the first."""
-
-    def __init__(self, args: Args, space: Space, device: torch.device) -> None:
-        self.share = args.success_share
-        size = 1 + int(self.share * args.buffer_size)
-        super().__init__(size, space, (args.sequence_length,), device)
-
-    def add(self, transitions: list[tuple]) -> None:
-        if self.share and Batch(*transitions[-1]).discount == 0:
-            super().add(transitions)
-
-    def has_turn(self) -> bool:
-        """Whether the next batch comes from here."""
-        return self.added > 0 and random.random() < self.share
-
-
-# --- End of GPS+ ---
-
 # --- Training ---
 
 
 @torch.no_grad()
-def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
-    """target = (1 - tau) target + tau online, for each pair of weights."""
-    for target, online in pairs:
-        target.lerp_(online, tau)
+def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
+    """target = (1 - tau) target + tau online."""
+    for target_weights, weights in zip(target.parameters(), online.parameters()):
+        target_weights.lerp_(weights, tau)
 
 
 def train(args: Args) -> maze_env.Result:
     """One whole run. It returns what it writes to test.json."""
-    args = maze_env.resolve(args, PRESETS)
-    env = maze_env.discrete(make_env(args))
+    args = maze_env.resolve(args, make_env)  # checked, and with the run's length filled in
+    env = maze_env.discrete(make_env(args))  # its actions are numbered from 0
     spaces = env.observation_space, env.action_space
+    if args.clamp_targets and maze_env.may_return_more_than_one(env):
+        args = maze_env.settled(args, clamp_targets=False)
 
     random.seed(args.seed)
     np.random.seed(args.seed)
@@ -593,30 +471,30 @@ def train(args: Args) -> maze_env.Result:
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    networks = [args.actor_layers, args.critic_layers]
-    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, networks)
+    maze_env.check_buffer(args.buffer_size, args.batch_size, env.observation_space)
 
-    decoder, pool = load_decoder(args, int(env.action_space.n))
+    # The decoder's file has its weights, its sizes (latent_size, sequence_length, decoder_width),
+    # and the pool: the simple sequences that it was trained on, which GPS also explores with.
+    decoder = maze_env.load_decoder(args, env)
+    args, pool = replace(args, **decoder.settings), decoder.pool
     policy = Policy(args, *spaces).to(device)
-    policy.decoder.load_state_dict(decoder)
-    critic = policy.critic if policy.critic else Critic(args, *spaces).to(device)  # GPS+
-    maze_env.speed_up_cnn(env, policy, critic)
+    decoder.load_into(policy.decoder)
+    critic = Critic(args, *spaces).to(device)
+    maze_env.speed_up_cnn(env, policy, critic)  # the same values, sooner, on a maze's image
     target_policy, target_critic = copy.deepcopy((policy, critic))
-    actor_pairs = list(zip(target_policy.actor.parameters(), policy.actor.parameters()))
-    critic_pairs = list(zip(target_critic.parameters(), critic.parameters()))
 
     graphs = args.cuda_graphs and device.type == "cuda"
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True, "capturable": graphs}
-    actor_weights = list(policy.actor.parameters())
-    actor_optimizer = torch.optim.Adam(actor_weights, args.actor_learning_rate, **adam)
+    actor_optimizer = torch.optim.Adam(policy.actor.parameters(), args.actor_learning_rate, **adam)
+    if args.decoder_learning_rate:
+        group = {"params": policy.decoder.parameters(), "lr": args.decoder_learning_rate}
+        actor_optimizer.add_param_group(group)
+    actor_weights = [each for group in actor_optimizer.param_groups for each in group["params"]]
     critic_optimizer = torch.optim.Adam(critic.parameters(), args.learning_rate, **adam)
     buffer = ReplayBuffer(args.buffer_size, spaces[0], (args.sequence_length,), device)
-    successes = Successes(args, spaces[0], device)  # GPS+
-    target_of = plus_td_target if args.single_moves or args.decision_cost else td_target  # GPS+
-    actor_loss_of = plus_actor_loss if args.length_bonus else actor_loss  # GPS+
 
     def update_critic(batch: Batch) -> dict[str, Tensor]:
-        target = target_of(batch, target_policy, target_critic, args)
+        target = td_target(batch, target_policy, target_critic, args)
         loss, q = critic_loss(batch, critic, target, policy.eos)
         critic_optimizer.zero_grad()
         loss.backward()
@@ -624,7 +502,7 @@ def train(args: Args) -> maze_env.Result:
         return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
     def update_actor(obs: Tensor) -> dict[str, Tensor]:
-        loss = actor_loss_of(obs, policy, critic)
+        loss = actor_loss(obs, policy, critic)
         actor_optimizer.zero_grad()
         loss.backward(inputs=actor_weights)
         actor_optimizer.step()
@@ -634,8 +512,9 @@ def train(args: Args) -> maze_env.Result:
         update_critic, update_actor = maze_env.as_cuda_graphs(update_critic, update_actor)
 
     name = "GPS" if args.use_gumbel else "GPS-D"
-    name = f"{name}+" if is_plus(args) else name  # GPS+
-    run = maze_env.Run(args, env, name, target_policy, make_env)
+    name += "-E2E" if args.decoder_learning_rate else ""
+    # It is the target network that is validated, kept and tested.
+    run = maze_env.Run(args, env, name, target_policy, make_env, SCRIPT, decoder)
     step = run.resume(  # what a checkpoint holds
         policy=policy,
         critic=critic,
@@ -644,7 +523,6 @@ def train(args: Args) -> maze_env.Result:
         actor_optimizer=actor_optimizer,
         critic_optimizer=critic_optimizer,
         buffer=buffer,
-        successes=successes,  # GPS+
     )
     writer = SummaryWriter(run.dir, purge_step=step + 1)
     writer.add_text("args", str(args), step + 1)
@@ -654,26 +532,29 @@ def train(args: Args) -> maze_env.Result:
         epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
         transitions, lengths = play_episode(env, policy, pool, epsilon, args, device)
         buffer.add(transitions)
-        successes.add(transitions)  # GPS+
 
         for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
             step += 1
             if step > args.learning_starts:
                 if step % args.train_frequency == 0:
-                    source = successes if successes.has_turn() else buffer  # GPS+
-                    batch = source.sample(args.batch_size)
+                    batch = buffer.sample(args.batch_size)
                     losses |= update_critic(batch)
                     if step % (args.train_frequency * args.policy_frequency) == 0:
                         losses |= update_actor(batch.obs)
                 if step % args.target_network_frequency == 0:
-                    soft_update(critic_pairs, args.tau)
+                    soft_update(target_critic, critic, args.tau)
                 if step % args.actor_target_network_frequency == 0:
-                    soft_update(actor_pairs, args.tau)
+                    soft_update(target_policy.actor, policy.actor, args.tau)
+                    if args.decoder_learning_rate:
+                        soft_update(target_policy.decoder, policy.decoder, args.tau)
             if step % 1000 == 0:
                 run.log_episodes(step, lengths, writer)  # returns, lengths and speed
                 writer.add_scalar("charts/epsilon", epsilon, step)
                 for name, loss in losses.items():
                     writer.add_scalar(f"losses/{name}", loss.item(), step)
+                if losses:  # near 0, the actor has collapsed to one proto-sequence
+                    spread = policy.actor(batch.obs).std(0, correction=0).mean().item()
+                    writer.add_scalar("plans/proto_spread", spread, step)
         run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
 
     result = run.finish(step, writer)
@@ -683,7 +564,7 @@ def train(args: Args) -> maze_env.Result:
 
 def parse_args(argv: list[str] | None = None) -> Args:
     """Flags win over the preset, so the preset is read first."""
-    preset, argv = maze_env.read_preset(PRESETS, argv)
+    preset, argv = Args.for_flags(argv)
     return tyro.cli(Args, args=argv, default=preset)
 
 

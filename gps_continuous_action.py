@@ -25,15 +25,17 @@ from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size
 
 # --- Settings ---
 
+SCRIPT = globals().get("__file__")  # a notebook has none
+
 
 @dataclass
-class Args(maze_env.Args):
+class Args(maze_env.EnvArgs):
     """Train GPS on an environment whose actions are a bounded Box."""
 
     env_id: str = "Pendulum-v1"
     """a Gymnasium id"""
-    preset: Literal["control", "mujoco"] = "control"  # type: ignore[assignment]
-    """the defaults of the other flags; `mujoco` is slower, and learns harder tasks"""
+    preset: Literal["control", "mujoco"] = "control"
+    """`mujoco` on MuJoCo's tasks, which is slower and learns harder ones; else `control`"""
     val_frequency: Count = 10_000
     """moves between two validations"""
     val_size: Count = 20
@@ -93,10 +95,9 @@ class Args(maze_env.Args):
     """the standard deviation of the noise on the actor's actions, in training"""
 
 
-PRESETS = {
-    "control": Args(),
-    "mujoco": Args(
-        preset="mujoco",
+PRESETS: dict[str, dict[str, Any]] = {
+    "control": {"total_timesteps": 100_000},
+    "mujoco": dict(
         normalize_moves=5000,
         sequence_length=4,
         length_bonus=0.01,
@@ -115,6 +116,14 @@ PRESETS = {
 }
 
 
+def usual_preset(env_id: str) -> str:
+    """The preset of a run that names none."""
+    return "mujoco" if maze_env.family(env_id) == "MuJoCo" else "control"
+
+
+Args.use_presets(PRESETS, usual_preset)  # so that `Args(preset=...)` holds that preset's values
+
+
 class Normalize(gymnasium.wrappers.NormalizeObservation):
     """Its running means stop after some moves, so that what the buffer holds keeps its meaning."""
 
@@ -129,7 +138,10 @@ class Normalize(gymnasium.wrappers.NormalizeObservation):
 
 
 def make_env(args: Args) -> gymnasium.Env:
-    """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
+    """The Gymnasium environment, with each observation turned into one array.
+
+    Wrappers go here: the agent is trained, scored and filmed on what this returns.
+    """
     env = maze_env.make(args)
     return Normalize(env, args.normalize_moves) if args.normalize_moves else env
 
@@ -308,7 +320,7 @@ def actor_loss(obs: Tensor, policy: Policy, critic: nn.Module, args: Args) -> Te
 
     One move is never worse than several, so without the bonus the sequences shrink to one. Without
     the penalty, an action that hardly matters drifts to a bound, where tanh has no gradient.
-    Unlike gps.py's bonus, both count in units of the values' spread, as returns have any scale.
+    Unlike gps_plus.py's bonus, both count in units of the values' spread, as returns have any scale.
     """
     sequences = policy.sequences(obs)
     q, moves = critic(obs, sequences), (1 - sequences[:, :, -1]).sum(1)
@@ -406,16 +418,16 @@ def play_episode(
 
 
 @torch.no_grad()
-def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
-    """target = (1 - tau) target + tau online, for each pair of weights."""
-    for target, online in pairs:
-        target.lerp_(online, tau)
+def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
+    """target = (1 - tau) target + tau online."""
+    for target_weights, weights in zip(target.parameters(), online.parameters()):
+        target_weights.lerp_(weights, tau)
 
 
 def train(args: Args) -> maze_env.Result:
     """One whole run. It returns what it writes to test.json."""
-    args = maze_env.resolve(args, PRESETS)
-    env = maze_env.continuous(make_env(args))
+    args = maze_env.resolve(args, make_env)  # checked, and with the run's length filled in
+    env = maze_env.continuous(make_env(args))  # its actions are vectors within ±1
     spaces = env.observation_space, env.action_space
 
     random.seed(args.seed)
@@ -428,16 +440,13 @@ def train(args: Args) -> maze_env.Result:
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    networks = [args.actor_layers, args.critic_layers]
-    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, networks)
+    maze_env.check_buffer(args.buffer_size, args.batch_size, env.observation_space)
 
     pool = make_pool(20_000, args.sequence_length, env.action_space.shape[0])
     policy = Policy(args, *spaces).to(device)
     critic = (TwinCritic if args.twin_critics else Critic)(args, *spaces).to(device)
     train_decoder(policy, pool.to(device), args.decoder_steps)
     target_policy, target_critic = copy.deepcopy((policy, critic))
-    actor_pairs = list(zip(target_policy.actor.parameters(), policy.actor.parameters()))
-    critic_pairs = list(zip(target_critic.parameters(), critic.parameters()))
 
     actor_weights = list(policy.actor.parameters())
     actor_optimizer = torch.optim.Adam(actor_weights, args.actor_learning_rate, fused=True)
@@ -460,7 +469,8 @@ def train(args: Args) -> maze_env.Result:
         return {"actor_loss": loss.detach()}
 
     name = "GPS-C1" if args.one_move else "GPS-C"
-    run = maze_env.Run(args, env, name, target_policy, make_env)
+    # It is the target network that is validated, kept and tested.
+    run = maze_env.Run(args, env, name, target_policy, make_env, SCRIPT)
     step = run.resume(  # what a checkpoint holds
         policy=policy,
         critic=critic,
@@ -488,9 +498,9 @@ def train(args: Args) -> maze_env.Result:
                     if step % (args.train_frequency * args.policy_frequency) == 0:
                         losses |= update_actor(batch.obs)
                 if step % args.target_network_frequency == 0:
-                    soft_update(critic_pairs, args.tau)
+                    soft_update(target_critic, critic, args.tau)
                 if step % args.actor_target_network_frequency == 0:
-                    soft_update(actor_pairs, args.tau)
+                    soft_update(target_policy.actor, policy.actor, args.tau)
             if step % 1000 == 0:
                 run.log_episodes(step, lengths, writer)  # returns, lengths and speed
                 writer.add_scalar("charts/epsilon", epsilon, step)
@@ -504,7 +514,8 @@ def train(args: Args) -> maze_env.Result:
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    preset, argv = maze_env.read_preset(PRESETS, argv)
+    """Flags win over the preset, so the preset is read first."""
+    preset, argv = Args.for_flags(argv)
     return tyro.cli(Args, args=argv, default=preset)
 
 

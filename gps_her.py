@@ -11,8 +11,7 @@ tokens are the moves and EOS, the end of a sequence.
 
 import copy
 import random
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import gymnasium
@@ -24,15 +23,19 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 
 import maze_env
-from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size, load_decoder
+from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size
 
 # --- Settings ---
 
+SCRIPT = globals().get("__file__")  # a notebook has none
+
 
 @dataclass
-class Args(maze_env.DecoderArgs):
+class Args(maze_env.MazeArgs, maze_env.DecoderArgs):
     """Train GPS with hindsight goals on a maze."""
 
+    env_id: str = "16x16_corridors"
+    """a built-in maze, or the path of a map file"""
     preset: tyro.conf.Suppress[Literal["fast"]] = "fast"
     observation: tyro.conf.Suppress[Literal["compact"]] = "compact"
     val_size: Count = 500
@@ -103,7 +106,10 @@ class Args(maze_env.DecoderArgs):
 
 
 def make_env(args: Args) -> gymnasium.Env:
-    """Wrappers go here: the agent is trained, scored and filmed on what this returns."""
+    """The maze or the Gymnasium environment, with each observation turned into one array.
+
+    Wrappers go here: the agent is trained, scored and filmed on what this returns.
+    """
     return maze_env.make(args)
 
 
@@ -157,7 +163,7 @@ class Policy(nn.Module):
         self.critic = Critic(args, observation_space, action_space)
         shape = args.sequence_length, self.eos + 1  # [L, T]
         self.decoder = make_decoder(args.latent_size, *shape, args.decoder_width)
-        self.decoder.requires_grad_(False)
+        self.decoder.requires_grad_(False).eval()
         self.no_empty = nn.Buffer(torch.zeros(shape))
         self.no_empty[0, self.eos] = -1e9  # added to the logits, it rules out EOS as first token
 
@@ -184,7 +190,7 @@ class Policy(nn.Module):
         return mask_after_eos(hard + (soft - soft.detach()))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """[B, L]: gps.py's `pick`, without the single moves, the length bonus and the noise."""
+        """[B, L]: gps_plus.py's `choose`, without the single moves, the length bonus and the noise."""
         tokens = self.tokens(obs, self.args.num_samples).unflatten(0, (len(obs), -1))  # [B, N, L]
         values = self.critic(obs, F.one_hot(tokens, self.eos + 1))
         best = values.argmax(1)
@@ -230,7 +236,7 @@ def critic_loss(batch: Batch, critic: Critic, target: Tensor, eos: int) -> tuple
     return F.mse_loss(q, target), q
 
 
-def actor_loss(obs: Tensor, policy: Policy, critic: Callable) -> Tensor:
+def actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
     """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder."""
     return -critic(obs, policy.one_hot(obs)).mean()
 
@@ -390,19 +396,19 @@ def play_episode(
 
 
 @torch.no_grad()
-def soft_update(pairs: list[tuple[nn.Parameter, nn.Parameter]], tau: float) -> None:
-    """target = (1 - tau) target + tau online, for each pair of weights."""
-    for target, online in pairs:
-        target.lerp_(online, tau)
+def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
+    """target = (1 - tau) target + tau online."""
+    for target_weights, weights in zip(target.parameters(), online.parameters()):
+        target_weights.lerp_(weights, tau)
 
 
 def train(args: Args) -> maze_env.Result:
     """One whole run. It returns what it writes to test.json."""
-    args = maze_env.resolve(args)
+    args = maze_env.resolve(args, make_env)  # checked, and with the run's length filled in
     if args.future_share + args.random_share > 1:
         raise maze_env.UserError("--future-share and --random-share add up to more than 1")
-    env = maze_env.discrete(make_env(args))
-    spaces, maze = (env.observation_space, env.action_space), maze_env.bare_maze(env, args)
+    env = maze_env.discrete(make_env(args))  # its actions are numbered from 0
+    spaces, maze = (env.observation_space, env.action_space), maze_env.bare_maze(env)
 
     random.seed(args.seed)
     np.random.seed(args.seed)
@@ -414,16 +420,16 @@ def train(args: Args) -> maze_env.Result:
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    networks = [args.actor_layers, args.critic_layers]
-    maze_env.check_sizes(spaces[0], device, args.buffer_size, args.batch_size, networks, buffers=0)
+    maze_env.check_buffer(args.buffer_size, args.batch_size, env.observation_space, buffers=0)
 
-    decoder, pool = load_decoder(args, int(env.action_space.n))
+    # The decoder's file has its weights, its sizes (latent_size, sequence_length, decoder_width),
+    # and the pool: the simple sequences that it was trained on, which GPS also explores with.
+    decoder = maze_env.load_decoder(args, env)
+    args, pool = replace(args, **decoder.settings), decoder.pool
     policy = Policy(args, *spaces).to(device)
-    policy.decoder.load_state_dict(decoder)
+    decoder.load_into(policy.decoder)
     target_policy = copy.deepcopy(policy)
     critic, target_critic = policy.critic, target_policy.critic
-    actor_pairs = list(zip(target_policy.actor.parameters(), policy.actor.parameters()))
-    critic_pairs = list(zip(target_critic.parameters(), critic.parameters()))
 
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
     actor_weights = list(policy.actor.parameters())
@@ -447,7 +453,8 @@ def train(args: Args) -> maze_env.Result:
         return {"actor_loss": loss.detach()}
 
     name = "GPS-HER" if args.use_gumbel else "GPS-D-HER"
-    run = maze_env.Run(args, env, name, target_policy, make_env)
+    # It is the target network that is validated, kept and tested.
+    run = maze_env.Run(args, env, name, target_policy, make_env, SCRIPT, decoder)
     step = run.resume(  # what a checkpoint holds
         policy=policy,
         target_policy=target_policy,
@@ -476,9 +483,9 @@ def train(args: Args) -> maze_env.Result:
                     if step % (args.train_frequency * args.policy_frequency) == 0:
                         losses |= update_actor(batch.obs)
                 if step % args.target_network_frequency == 0:
-                    soft_update(critic_pairs, args.tau)
+                    soft_update(target_critic, critic, args.tau)
                 if step % args.actor_target_network_frequency == 0:
-                    soft_update(actor_pairs, args.tau)
+                    soft_update(target_policy.actor, policy.actor, args.tau)
             if step % 1000 == 0:
                 run.log_episodes(step, lengths, writer)  # returns, lengths and speed
                 writer.add_scalar("charts/epsilon", epsilon, step)
@@ -492,7 +499,7 @@ def train(args: Args) -> maze_env.Result:
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    preset, argv = maze_env.read_preset({"fast": Args()}, argv)
+    preset, argv = Args.for_flags(argv)
     return tyro.cli(Args, args=argv, default=preset)
 
 

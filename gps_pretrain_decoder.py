@@ -6,7 +6,7 @@ The file that it writes holds the decoder and the pool. `gps.py --decoder-path` 
 
 import copy
 import random
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Annotated
 
 import torch
@@ -20,7 +20,6 @@ import maze_env
 from maze_env import Count, Natural, NonNegative, Positive, Share, at_most
 
 UP, DOWN, LEFT, RIGHT, EOS = range(5)
-TOKENS = EOS + 1
 POOL_LIMIT = 4000  # with many actions, the pool is a sample of about this size
 
 
@@ -54,12 +53,16 @@ class Args:
     """epsilon of E.6.1"""
     balance_lengths: bool = False
     """draw short sequences (up to half the length) as often as long ones (E.6.2)"""
+    env_id: str | None = None
+    """the environment whose actions these are; if None, the maze's, or those of a run or dataset"""
+    env_kwargs: maze_env.Keywords = field(default_factory=dict)
+    """its settings for gymnasium.make"""
     num_actions: Annotated[Count, at_most(256)] | None = None
-    """the environment's number of actions; if None, the maze's four moves and the paper's pool"""
+    """instead of an environment: the number of actions, which count from 0"""
     width: Annotated[Count, at_most(1024)] | None = None
-    """of the narrow hidden layers; if None, the paper's 16, or more with --num-actions"""
+    """of the narrow hidden layers; if None, the paper's 16, or more beyond the mazes"""
     sequences: str | None = None
-    """episodes to learn from: a text file with one a line, a run's folder, or a Minari dataset"""
+    """episodes to learn from: a text, CSV, JSON or NumPy file, a folder, runs, or a Minari dataset"""
 
 
 def make_pool(length: int) -> Tensor:
@@ -101,13 +104,13 @@ def make_data_pool(episodes: list[list[int]], length: int, actions: int) -> Tens
     return torch.tensor([sequence + [actions] * (length - len(sequence)) for sequence in sequences])
 
 
-def make_pools(args: Args, actions: int) -> tuple[Tensor, Tensor | None]:
+def make_pools(args: Args, episodes: list, num_actions: int | None) -> tuple[Tensor, Tensor | None]:
     """The pool to train on; and from five episodes on, the windows of every tenth, held out."""
-    if args.sequences is None:
-        if args.num_actions is None:
+    if not episodes:
+        if num_actions is None:
             return make_pool(args.sequence_length), None
-        return make_general_pool(args.sequence_length, actions), None
-    episodes = maze_env.read_sequences(args.sequences, actions)
+        return make_general_pool(args.sequence_length, num_actions), None
+    actions = num_actions or EOS
     held_out = episodes[4::10]
     del episodes[4::10]
     pool = make_data_pool(episodes, args.sequence_length, actions)
@@ -162,26 +165,29 @@ def vae_losses(
 
 @torch.no_grad()
 def accuracies(
-    encoder: nn.Module, decoder: nn.Module, pool: Tensor, tokens: int = TOKENS
+    encoder: nn.Module, decoder: nn.Module, pool: Tensor, tokens: int
 ) -> tuple[float, float]:
     """The shares of sequences and of single tokens that come back unchanged (E.7)."""
     mean, _ = encoder(F.one_hot(pool, tokens).float()).chunk(2, dim=1)
-    correct = decoder(mean).argmax(2) == pool
+    correct = decoder.eval()(mean).argmax(2) == pool  # as GPS uses it, without any dropout
+    decoder.train()
     return correct.all(1).float().mean().item(), correct.float().mean().item()
 
 
 def train(args: Args) -> None:
     maze_env.check_ranges(args)
-    if (args.num_actions or 0) * args.sequence_length > POOL_LIMIT:
-        raise maze_env.UserError(f"--num-actions x --sequence-length must be at most {POOL_LIMIT}")
+    source = args.sequences, args.env_id, args.env_kwargs, args.num_actions
+    episodes, num_actions = maze_env.read_demonstrations(*source)  # None for a maze's moves
+    if (num_actions or 0) * args.sequence_length > POOL_LIMIT:
+        raise maze_env.UserError(f"the actions x --sequence-length must be at most {POOL_LIMIT}")
     random.seed(args.seed)
     torch.manual_seed(args.seed)
     torch.set_num_threads(args.num_threads)
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    eos = args.num_actions or EOS
-    pool, held_out = make_pools(args, eos)
+    eos = num_actions or EOS
+    pool, held_out = make_pools(args, episodes, num_actions)
     pool = pool.to(device)
-    is_papers = args.num_actions is None and args.sequences is None
+    is_papers = num_actions is None and not episodes
     width = args.width or (16 if is_papers else 32 if eos <= 4 else 64)
 
     folder = maze_env.new_run_dir("decoder", args.seed)
@@ -219,11 +225,13 @@ def train(args: Args) -> None:
                 best, kept = (exact_match, per_step), copy.deepcopy((encoder, decoder))
     writer.close()
 
+    sizes = {"latent_size": args.latent_size, "sequence_length": args.sequence_length}
     content = {
-        "encoder": kept[0].cpu().state_dict(),  # not used by GPS; it places sequences in the plots
+        "encoder": kept[0].cpu().state_dict(),  # not used by GPS; it maps sequences to latents
         "decoder": kept[1].cpu().state_dict(),
         "pool": pool.to("cpu", torch.int16),
         "num_actions": eos,
+        "sizes": sizes | {"decoder_width": width},
         "args": asdict(args),
     }
     print(f"Exact match {best[0]:.3f}, per-step accuracy {best[1]:.4f}")
@@ -235,5 +243,6 @@ def train(args: Args) -> None:
 
 
 if __name__ == "__main__":
-    with maze_env.short_errors():
-        train(tyro.cli(Args))
+    args = tyro.cli(Args)
+    with maze_env.short_errors(args):
+        train(args)

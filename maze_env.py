@@ -3,9 +3,7 @@
 env = gymnasium.make("maze_env:Maze-v0", maze="16x16_corridors", split="test")
 """
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -13,32 +11,33 @@ from typing import Any
 import gymnasium
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image
-from torch import nn
 
 import mazes
-from mazes import SPLITS, UserError, digest, note
-from mazes.cliff import CliffEnv, World
-from mazes.grid import MOVES
-from mazes.maze import MAZES, Maze, maze_settings
-from mazes.observations import GRID_AGENT, GRID_GOAL
-from mazes.pictures import picture
-from mazes.tasks import Task, cell_index
-from protoseq.harness import environments, on_maze, presets
-from protoseq.harness.actions import continuous, discrete
-from protoseq.harness.decoders import DECODER_PATH, load_decoder, load_pool
-from protoseq.harness.devices import as_cuda_graphs, prepare
-from protoseq.harness.errors import shell_line, short_errors
-from protoseq.harness.files import load, new_run_dir, replacing, save
-from protoseq.harness.flags import Args, DecoderArgs
-from protoseq.harness.memory import check_sizes, conv_stride
-from protoseq.harness.observations import scale_pixels
-from protoseq.harness.on_maze import Episode, bare_maze, score
-from protoseq.harness.presets import read_preset
-from protoseq.harness.protocol import Run
-from protoseq.harness.ranges import (
+from mazes import (
+    GRID_AGENT,
+    GRID_GOAL,
+    MOVES,
+    SPLITS,
+    CliffEnv,
+    Maze,
+    UserError,
+    World,
+    cell_index,
+    picture,
+)
+from protoseq.harness import environments
+from protoseq.harness.decoders import load_decoder
+from protoseq.harness.demonstrations import read_demonstrations
+from protoseq.harness.environments import continuous, discrete, family, succeeded
+from protoseq.harness.files import new_run_dir, replacing, save
+from protoseq.harness.flags import (
+    Args,
     Count,
+    DecoderArgs,
+    EnvArgs,
+    Keywords,
     Length,
+    MazeArgs,
     Natural,
     NonNegative,
     Positive,
@@ -47,20 +46,14 @@ from protoseq.harness.ranges import (
     at_most,
     check_ranges,
 )
+from protoseq.harness.process import as_cuda_graphs, check_buffer, short_errors
 from protoseq.harness.resuming import SavedColumns
-from protoseq.harness.sequences import read_sequences
-from protoseq.harness.settings import resolve, run_length
+from protoseq.harness.run import Result, Run
+from protoseq.harness.settings import maze_of, resolve, settled
+from protoseq.harness.spaces import conv_stride, legal_moves, scale_pixels, while_legal
 from protoseq.harness.sparse_cnn import speed_up_cnn
-from protoseq.reports.groups import Group, group_results
-from protoseq.reports.results import (
-    Result,
-    add_outcomes,
-    caveat,
-    export_results,
-    find_results,
-    read_results,
-)
-from protoseq.reports.tables import Style, Table
+from protoseq.harness.wrappers import bare_maze, may_return_more_than_one
+from protoseq.reports.tables import Table
 
 
 class MazeEnv(gymnasium.Env[np.ndarray, Any]):
@@ -166,47 +159,34 @@ class RandomMazeEnv(MazeEnv):
         return super().reset(options=options)
 
 
-def make(args: Args, *wrappers: Callable[[gymnasium.Env], gymnasium.Env]) -> gymnasium.Env:
-    """The environment that `args` name, with each observation as one array.
+class SideSlip(gymnasium.ActionWrapper):
+    """With this probability, a move in a maze goes to its left or its right instead."""
 
-    `wrappers` come first, so they see the environment's own observations. Where `args` have not
-    been through `resolve`, and are no preset, the run's length and a maze's range are filled in.
+    def __init__(self, env: gymnasium.Env, probability: float) -> None:
+        if not 0 <= probability <= 1:
+            raise UserError(f"the probability of a slip must be from 0 to 1, not {probability}")
+        super().__init__(env)
+        self.probability = probability
+
+    def action(self, action: Any) -> Any:
+        if self.np_random.random() >= self.probability:
+            return action
+        return self.np_random.choice([2, 3] if action < 2 else [0, 1])
+
+
+def make(args: Any, *wrappers: Callable[[gymnasium.Env], gymnasium.Env]) -> gymnasium.Env:
+    """The maze or the Gymnasium environment that `args` name, with each observation as one array.
+
+    `wrappers` come first, so they see the environment's own observations.
     """
-    if not on_maze.pinned(args):
-        args = replace(args) if presets.is_preset(args) else args
-        check_ranges(args)
-        args.total_timesteps = args.total_timesteps or run_length(args.env_id, args.preset)
-    if not on_maze.is_maze(args):
+    if (maze := maze_of(args)) is None:
         return environments.make(args, wrappers)
-    env: gymnasium.Env = MazeEnv(on_maze.maze_of(args))
+    env: gymnasium.Env = MazeEnv(maze)
     for wrap in wrappers:
         env = wrap(env)
     return env
 
 
-def _by_tasks(maze: Maze) -> Any:
-    return on_maze.ByTasks(Args(), lambda: MazeEnv(maze), MazeEnv(maze))
-
-
-def play(maze: Maze, policy: nn.Module, tasks: Sequence[Task], epsilon: float = 0) -> list[Episode]:
-    """One episode per task. With probability `epsilon`, a decision is one random move instead.
-
-    `policy` maps observations to moves [B, L], padded with EOS. The random numbers are always the
-    same, and torch's streams are left as they were.
-    """
-    scoring = _by_tasks(maze)
-    return list(map(scoring.episode, scoring.play(policy, scoring.of_tasks(tasks), epsilon)))
-
-
-def frames(maze: Maze, episode: Episode) -> Iterator[Image.Image]:
-    """One picture before the first move, and one after each."""
-    scoring = _by_tasks(maze)
-    [played] = scoring.of_tasks([episode.task])
-    played.plans = [list(map(int, plan)) for plan in episode.plans]
-    return scoring.frames(MazeEnv(maze), played)
-
-
 gymnasium.register("Maze-v0", entry_point="maze_env:MazeEnv")
 gymnasium.register("RandomMaze-v0", entry_point="maze_env:RandomMazeEnv")
 gymnasium.register("Cliff-v0", entry_point="maze_env:CliffEnv")
-sys.modules["maze_env.mazes"] = mazes  # its name in the wheels of versions 0.1 and 0.2

@@ -1,9 +1,9 @@
 """The worlds: layouts, map formats, tasks, observations, pictures and cliffs. No torch here."""
 
 from .cliff import CliffEnv, World
-from .errors import UserError, note, one_line_errors, raised_by_environment
+from .errors import UserError, note, one_line_errors
 from .grid import MOVES, Cell
-from .maze import MAZES, Maze, is_maze, maze_settings
+from .maze import EASY_MAZES, MAZES, Maze, is_maze, maze_settings
 from .observations import GRID_AGENT, GRID_GOAL
 from .pictures import picture
 from .random_mazes import RandomMazes

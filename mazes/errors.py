@@ -2,14 +2,10 @@
 
 import os
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import gymnasium
-
 _said: list[set[str]] = []  # within `notes_once`
-_PLUMBING = "gymnasium.core", "gymnasium.wrappers", "protoseq.harness"
 
 
 class UserError(ValueError):
@@ -32,36 +28,22 @@ def notes_once() -> Iterator[None]:
         _said.pop()
 
 
-def raised_by_environment(error: BaseException) -> bool:
-    """Whether it comes from a user's environment or wrapper, whose author needs the traceback."""
-    return any(
-        isinstance(frame.f_locals.get("self"), gymnasium.Env)
-        and not frame.f_globals["__name__"].startswith(_PLUMBING)
-        for frame, _ in traceback.walk_tb(error.__traceback__)
-    )
-
-
 @contextmanager
-def _flushed() -> Iterator[None]:
-    """So that a closed pipe shows here, and not while Python exits."""
-    try:
-        yield
-    except SystemExit:  # as after --help
-        print(end="", flush=True)
-        raise
-    print(end="", flush=True)
+def one_line_errors(prints: bool = True) -> Iterator[None]:
+    """Exit with one line instead of a traceback.
 
-
-@contextmanager
-def one_line_errors() -> Iterator[None]:
-    """Exit with one line instead of a traceback."""
+    In a command that only reads files and `prints`, that goes for the system's errors too. In a
+    run they may come from an environment, whose author needs the traceback.
+    """
     try:
-        with _flushed():
+        try:
             yield
+        finally:
+            print(end="", flush=True)  # so that a closed pipe shows here, not while Python exits
     except UserError as error:
         sys.exit(f"error: {error}")
-    except (OSError, ModuleNotFoundError) as error:
-        if raised_by_environment(error):
+    except OSError as error:
+        if not prints:
             raise
         if isinstance(error, BrokenPipeError):  # the output went to `head`, which has read enough
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -30,6 +30,7 @@ MAZES = {
     "24x24_obstacles_15": (10, 20),
     "24x24_obstacles_25": (10, 20),
 }
+EASY_MAZES = "8x8", "16x16", "24x24", "16x16_corridors"  # they get shorter runs
 
 
 def is_maze(name: str) -> bool:
@@ -80,7 +81,9 @@ class Maze:
         wall_symbols: str | None = None,
     ) -> None:
         if observation not in OBSERVATIONS:
-            raise UserError(f"observation must be compact, grid or places, not {observation!r}")
+            raise UserError(
+                f"observation must be one of {', '.join(OBSERVATIONS)}, not {observation!r}"
+            )
         if reward not in ("max-level", "map-size"):
             raise UserError(f"reward must be max-level or map-size, not {reward!r}")
         if not 0 <= slip <= 1:
@@ -92,6 +95,7 @@ class Maze:
         self.successor = successors(walls)
         self.observe = OBSERVATIONS[observation](walls)
         self._remark = ""
+        self.flags: dict[str, Any] = {}  # those of a run that it was made for
 
         sizes = {"train": train_size, "val": val_size, "test": test_size}
         low, high = min_distance, max_distance

@@ -74,7 +74,7 @@ class Grid:
         if min(walls.shape) < 4:
             raise UserError("the CNN needs a map of at least 4x4; use --observation compact")
         self._map = np.where(walls.ravel(), _WALL[:, None], _EMPTY[:, None])
-        self.bare = self._map.reshape(3, *walls.shape)
+        self.bare: Any = self._map.reshape(3, *walls.shape)
         self.space = Box(0, 11, (3, *walls.shape), np.uint8)
 
     def __call__(self, agent: Any, goal: Any, start: Any = None) -> np.ndarray:
@@ -93,9 +93,29 @@ class Unmarked(Grid):
         return super().__call__(agent, goal)
 
 
+class Local(Grid):
+    """The 7x7 cells of that image around the agent, with walls beyond the map."""
+
+    def __init__(self, walls: Walls) -> None:
+        padded = np.pad(walls, _AGENT_PATCH // 2, constant_values=True)
+        super().__init__(padded)
+        cells = np.arange(padded.size).reshape(padded.shape)
+        self._windows = sliding_window_view(cells, (_AGENT_PATCH,) * 2).reshape(walls.size, -1)
+        self.space, self.bare = Box(0, 11, (3, _AGENT_PATCH, _AGENT_PATCH), np.uint8), None
+
+    def __call__(self, agent: Any, goal: Any, start: Any = None) -> np.ndarray:
+        seen, middle = self._windows[agent], _AGENT_PATCH**2 // 2
+        image = self._map[:, seen]
+        for cell, colour in (agent if start is None else start, _START), (goal, _GOAL):
+            image[:, seen == self._windows[cell, middle]] = colour[:, None]
+        image[:, middle] = _AGENT
+        return image.reshape(self.space.shape)
+
+
 OBSERVATIONS: dict[str, Any] = {
     "compact": Compact,
     "grid": Grid,
     "unmarked": Unmarked,
+    "local": Local,
     "places": Places,
 }

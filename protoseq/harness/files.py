@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import re
-import sys
 import time
 import zipfile
 from collections.abc import Iterator
@@ -13,11 +12,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import filelock
 import torch
 
 from mazes import UserError, read_text
 
-from .errors import ctrl_c_afterwards
+from .process import ctrl_c_afterwards
 from .upgrade import FORMAT, upgrade
 
 
@@ -25,19 +25,18 @@ class InUse(UserError):
     """The file is as it was, and a later attempt may succeed."""
 
 
-def lock(folder: Path) -> IO[str]:
-    """Keep other processes out of a run's folder, until the returned file is closed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    file = (folder / ".lock").open("a")
-    if sys.platform != "win32":
-        import fcntl
-
-        with suppress(OSError):  # some network file systems have no locks
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                raise UserError(f"another process is training in {folder}") from None
-    return file
+def lock(folder: Path) -> filelock.BaseFileLock:
+    """Keep other processes out of a run's folder, until the lock is released."""
+    held = filelock.FileLock(folder.absolute() / ".lock", is_singleton=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(NotImplementedError):  # some network file systems have no locks
+            held.acquire(timeout=0)
+    except filelock.Timeout:
+        raise UserError(f"another process is training in {folder}") from None
+    except OSError as error:
+        raise UserError(f"cannot write {folder}: {error}") from error
+    return held
 
 
 def new_run_dir(*parts: object) -> Path:
@@ -45,12 +44,13 @@ def new_run_dir(*parts: object) -> Path:
     stem = "__".join(re.sub(r"[^\w.+-]", "_", str(part)) for part in parts)
     for second in itertools.count(int(time.time())):
         folder = Path("runs", f"{stem}__{second}")
-        folder.parent.mkdir(exist_ok=True)
         try:
-            folder.mkdir()
+            folder.mkdir(parents=True)
             break
         except FileExistsError:
             continue
+        except OSError as error:
+            raise UserError(f"cannot write {folder}: {error}") from error
     return folder
 
 
@@ -74,13 +74,21 @@ def replacing(path: str | Path) -> Iterator[IO[bytes]]:
         cause = error if isinstance(error, OSError) else error.__context__ or error
         raise UserError(f"cannot write {path}: {cause}") from error
     finally:
-        if temporary.is_file():
+        with suppress(OSError):
             temporary.unlink()
 
 
 def save(path: str | Path, kind: str, content: dict[str, Any]) -> None:
     with ctrl_c_afterwards(), replacing(path) as file:
         torch.save({"format": FORMAT, "kind": kind, **content}, file)
+
+
+def save_result(folder: Path, result: dict[str, Any]) -> dict[str, Any]:
+    """Write test.json, and return what it holds."""
+    text = json.dumps({"format": FORMAT, **result})
+    with replacing(folder / "test.json") as file:
+        file.write(text.encode())
+    return json.loads(text)
 
 
 def load(path: str | Path, kind: str) -> dict[str, Any]:
@@ -98,11 +106,12 @@ def load(path: str | Path, kind: str) -> dict[str, Any]:
         RuntimeError,
         EOFError,
         ValueError,
+        OSError,
     ) as error:
         raise UserError(f"{path} is damaged, or is not a {kind} file") from error
     if not isinstance(content, dict) or content.get("kind") != kind:
         raise UserError(f"{path} is not a {kind} file")
-    return upgrade(path, content)
+    return upgrade(path, content) | {"stored_format": content["format"]}
 
 
 _RESULT_KEYS = {"algorithm": str, "preset": str, "env_id": str, "seed": int, "step": int}

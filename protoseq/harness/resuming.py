@@ -1,4 +1,4 @@
-"""What resume.pt needs beyond `state_dict`s, and the rules for reusing a run's folder."""
+"""Continue a run from its resume.pt, or begin one with another's networks (--weights-from)."""
 
 import random
 from pathlib import Path
@@ -7,11 +7,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 import torch
+from torch import nn
 
-from mazes import UserError
+from mazes import UserError, digest, note
 
-from .flags import BOOKKEEPING, plain
-from .ranges import flag
+from .flags import BOOKKEEPING, flag
+from .identity import plain
+from .settings import read_source
 from .sparse_cnn import swap_layout
 from .wrappers import restore_wrappers, wrapper_state
 
@@ -65,6 +67,14 @@ class RandomStreams:
         restore_wrappers(self._env, state["wrappers"])
 
 
+def states_of(parts: dict[str, Any]) -> dict[str, Any]:
+    states = {name: part.state_dict() for name, part in parts.items()}
+    for name, part in parts.items():
+        if isinstance(part, torch.optim.Optimizer):
+            states[name] = swap_layout(part, states[name])
+    return states
+
+
 def restore(parts: dict[str, Any], states: dict[str, Any], path: Path) -> None:
     try:
         for name, part in parts.items():
@@ -100,8 +110,8 @@ def check_same_run(saved: dict[str, Any], wanted: dict[str, Any], folder: Path) 
         differences = [f"its map or its tasks have changed; it was trained on {saved['env_id']}"]
     elif not differences and saved.get("maze_hash") != wanted.get("maze_hash"):
         differences = ["its map or its tasks have changed"]
-    elif bool(old["weights_from"]) != bool(new["weights_from"]):
-        differences = [f"--weights-from was {old['weights_from']}, not {new['weights_from']}"]
+    elif not _same_start(saved, old.get("weights_from"), new["weights_from"]):
+        differences = [f"--weights-from was {old.get('weights_from')}, not {new['weights_from']}"]
     elif not differences and saved["exact_kwargs"] not in (None, wanted["exact_kwargs"]):
         differences = ["its --env-kwargs had other values"]
     elif saved["defaults"] is not None and saved["wrappers"] != wanted["wrappers"]:
@@ -110,3 +120,56 @@ def check_same_run(saved: dict[str, Any], wanted: dict[str, Any], folder: Path) 
         raise UserError(
             f"{folder} holds another run ({'; '.join(differences)}); use a new --run-dir"
         )
+
+
+def _same_start(saved: dict[str, Any], old: str | None, new: str | None) -> bool:
+    """The source may have been deleted since, or moved."""
+    if not old or not new or Path(old).resolve() == Path(new).resolve():
+        return bool(old) == bool(new)
+    return saved.get("start_weights") == origin(read_source(new))["start_weights"]
+
+
+# --- Warm starts ---
+
+
+def check_source(name: str, source: dict[str, Any], args: Any, policy: nn.Module) -> None:
+    """Refuse a checkpoint whose weights do not fit this run's policy, or mean something else."""
+    _check_shapes(name, source["policy"], policy)
+    theirs = source["args"]
+    if "latent_size" in theirs and theirs["decoder_hash"] != getattr(args, "decoder_hash", None):
+        raise UserError(f"the actor of {name} was trained for another decoder; see --decoder-path")
+    if "maze_hash" in source and args.maze and theirs["observation"] != args.observation:
+        raise UserError(f"{name} was trained on --observation {theirs['observation']}")
+
+
+def _check_shapes(name: str, weights: dict[str, Any], network: nn.Module) -> None:
+    theirs = {key: tuple(value.shape) for key, value in weights.items()}
+    ours = {key: tuple(value.shape) for key, value in network.state_dict().items()}
+    if wrong := [key for key in ours | theirs if theirs.get(key) != ours.get(key)]:
+        there, here = (shapes.get(wrong[0], "missing") for shapes in (theirs, ours))
+        advice = "the script, the observations, the actions and the layers must be alike"
+        raise UserError(f"{wrong[0]} is {there} in {name}, and {here} here; {advice}")
+
+
+def origin(source: dict[str, Any]) -> dict[str, str]:
+    """How tables name the source. It is the same for all seeds of one method."""
+    settings = {k: v for k, v in source["args"].items() if k not in {"seed", *BOOKKEEPING}}
+    if not source["args"].get("decoder_path"):  # the usual one differs a little between processors
+        settings.pop("decoder_hash", None)
+    weights = b"".join(each.numpy().tobytes() for each in source["policy"].values())
+    return {
+        "start_weights": digest(weights),
+        "start": f"{source['algorithm']} on {Path(source['env_id']).name}",
+        "start_hash": digest(repr([sorted(settings.items()), source.get("start_hash")]).encode()),
+    }
+
+
+def load_networks(name: str, source: dict[str, Any], parts: dict[str, Any]) -> None:
+    """The online networks and their targets alike get the kept policy and its critic."""
+    for part, network in parts.items():
+        kind = part.removeprefix("target_")
+        if isinstance(network, nn.Module) and source.get(kind):
+            _check_shapes(name, source[kind], network)
+            network.load_state_dict(source[kind])
+        elif isinstance(network, nn.Module) and part == kind:
+            note(f"{name} holds no {part}, so that starts anew")

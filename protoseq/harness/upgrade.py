@@ -3,16 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-from mazes import UserError
+from mazes import EASY_MAZES, UserError
 
-FORMAT = 3  # of checkpoints, decoder files, test.json and exports
+FORMAT = 4  # of checkpoints, decoder files, test.json and exports
+_GPS_PLUS_OFF = {"num_samples": 1, "single_moves": False, "pick_noise": 0, "length_bonus": 0}
+_GPS_PLUS_OFF |= {"decision_cost": 0, "relative_cost": False, "success_share": 0}
 
 
 def upgrade(path: str | Path, content: dict[str, Any]) -> dict[str, Any]:
     """Give the content of a stored file today's form. The file itself is left as it is.
 
     A flag that a stored run lacks is not filled in here, since it may be a user's own: whoever
-    reads it takes the flag's default (see `presets.default_of` and a result's `defaults`).
+    reads it takes the flag's default (see `flags.default_of` and a result's `defaults`).
     """
     if content.get("format") not in range(1, FORMAT + 1):
         found = content.get("format")
@@ -29,4 +31,40 @@ def upgrade(path: str | Path, content: dict[str, Any]) -> dict[str, Any]:
         content["exact_kwargs"] = None  # unknown
         if content.get("best"):  # it may have been scored by a normalised reward
             content["best"]["merit"] = None
+    if content["format"] <= 3 and "algorithm" in content:
+        _upgrade_run_of_format_3(content)
+    if content["format"] <= 3 and content.get("kind") == "decoder":
+        first, *_, last = content["decoder"].values()
+        width, latent_size = first.shape
+        length = content["pool"].shape[1]
+        content["num_actions"] = len(last) // length - 1
+        content["sizes"] = {"latent_size": latent_size, "sequence_length": length}
+        content["sizes"]["decoder_width"] = width
     return content | {"format": FORMAT}
+
+
+def _upgrade_run_of_format_3(run: dict[str, Any]) -> None:
+    args, preset = run.get("args"), run.get("preset", "")
+    if not isinstance(args, dict):  # the reader reports the damage
+        return
+    if "kind" in run:
+        run["interface"] = None if "maze_hash" in run else "declared"
+    lengths = {"best": (150_000, 500_000), "paper": (1_000_000, 1_500_000)}
+    lengths["control"] = lengths["tiles"] = 100_000, 100_000
+    usual = lengths.get(preset, (100_000, 300_000))[run.get("env_id") not in EASY_MAZES]
+    own = run.get("defaults") is not None and (args | run["defaults"]).get("total_timesteps")
+    run["usual_steps"] = own or usual
+
+    # gps.py held GPS+ too. Its flags tell, since a run whose additions were idle is labelled GPS.
+    plus = any(args.get(name, off) != off for name, off in _GPS_PLUS_OFF.items())
+    if run.get("script") == "gps.py" and (plus or preset in ("best", "tiles")):
+        run["script"] = "gps_plus.py"
+        parts = run.get("parts", {})
+        kept = [run, run.get("best") or {}]
+        pairs = [(each["policy"], each.get("critic")) for each in kept if "policy" in each]
+        pairs += [(parts[f"{x}policy"], parts[f"{x}critic"]) for x in ("", "target_") if parts]
+        for policy, critic in pairs:  # only a critic that had something to pick from was in it
+            if not any(name.startswith("critic.") for name in policy):
+                critic = critic or parts.get("target_critic", {})
+                policy |= {f"critic.{name}": weights for name, weights in critic.items()}
+                run["partial"] = not critic

@@ -11,6 +11,8 @@ from gymnasium import wrappers
 from gymnasium.wrappers import NormalizeReward, TimeLimit
 from gymnasium.wrappers.utils import RunningMeanStd
 
+from mazes import Maze, UserError
+
 _W = TypeVar("_W")
 _ONE_STEP_EACH = (
     gymnasium.ObservationWrapper.step,
@@ -23,6 +25,8 @@ _ONE_STEP_EACH = (
 
 class Ours(gymnasium.Wrapper):
     """A wrapper that the harness puts around a script's environment."""
+
+    stored_as = ""  # its name among a run's wrappers, if it changes what an agent sees
 
 
 class _LiftedLimit(TimeLimit, Ours):
@@ -43,8 +47,40 @@ def outermost(env: gymnasium.Env, kind: type[_W]) -> _W | None:
 def wrapper_names(env: gymnasium.Env) -> list[str]:
     """Of those that may change what an agent sees, does or earns."""
     recorders = wrappers.RecordEpisodeStatistics, wrappers.RecordVideo
-    passive = *recorders, wrappers.PassiveEnvChecker, wrappers.OrderEnforcing, Ours
-    return [type(each).__name__ for each in layers(env) if not isinstance(each, passive)][:-1]
+    passive = *recorders, wrappers.PassiveEnvChecker, wrappers.OrderEnforcing
+    active = [each for each in layers(env) if not isinstance(each, passive)][:-1]
+    names = (each.stored_as if isinstance(each, Ours) else type(each).__name__ for each in active)
+    return list(filter(None, names))
+
+
+def _changing(env: gymnasium.Env, harmless: tuple) -> list[str]:
+    """The names of the wrappers whose `step` is none of the `harmless` ones."""
+    harmless += gymnasium.Wrapper.step, gymnasium.ActionWrapper.step, TimeLimit.step
+    kinds = (type(layer) for layer in layers(env) if not isinstance(layer, Ours))
+    names = [kind.__name__ for kind in kinds if kind.step not in harmless]
+    return [name for name in names if name in wrapper_names(env)]
+
+
+def may_return_more_than_one(env: gymnasium.Env) -> bool:
+    """Only of our mazes, with their own rewards, do we know that they cannot."""
+    is_maze = isinstance(getattr(env.unwrapped, "maze", None), Maze)
+    return not is_maze or bool(_changing(env, (gymnasium.ObservationWrapper.step,)))
+
+
+def bare_maze(env: gymnasium.Env) -> Maze:
+    """The maze, for a script that rebuilds observations and rewards from it.
+
+    Only wrappers that leave those alone can be honoured, such as one that changes the moves.
+    """
+    wrong = _changing(env, ())
+    if env.action_space != env.unwrapped.action_space:
+        wrong = wrapper_names(env)
+    if wrong:
+        raise UserError(
+            f"hindsight cannot honour the wrapper {wrong[0]}, since it rebuilds "
+            "observations and rewards from the maze; only an ActionWrapper or TimeLimit works"
+        )
+    return env.get_wrapper_attr("maze")
 
 
 def our_limit(env: gymnasium.Env) -> Any:

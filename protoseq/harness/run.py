@@ -1,10 +1,8 @@
 """What every method is put through: validate, keep the best, test, and write the run's files."""
 
-import copy
-import inspect
-import json
 import math
 import time
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,88 +10,117 @@ from statistics import fmean
 from typing import Any
 
 import gymnasium
+import numpy as np
 from torch import nn
-from torch.optim import Optimizer
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from mazes import UserError, note
 
-from . import errors, files, video, warm_start
-from .devices import note_unused_card
-from .environments import MakeEnv
-from .flags import Args
-from .header import make_header, script_of
-from .observations import describe_input
-from .on_maze import way_of_scoring
-from .playing import Played
-from .presets import is_preset
-from .resuming import RandomStreams, check_same_run, restore
-from .scoring import Scores, describe
-from .sparse_cnn import plain_copy, swap_layout
-from .tracking import check_tracking, start_tracking
-from .upgrade import FORMAT
+from . import files, process, resuming, video
+from .decoders import Decoder
+from .environments import MakeEnv, on_screen
+from .flags import RunArgs
+from .identity import make_header
+from .scoring import Played, Scores, describe, way_of_scoring
+from .settings import read_source
+from .sparse_cnn import plain_copy
 from .wrappers import for_scoring, restore_wrappers, wrapper_state
+
+Result = dict[str, Any]  # the content of a test.json, or of a line of an export
 
 
 class Run:
     """A run's folder and protocol. A script calls `resume`, `end_episode` and `finish`.
 
-    `env` is the one that is trained on, and `policy` the network that is validated, kept and
-    tested. It is scored on environments from `make_env`, or without that on copies of `env`.
+    `env` is the one that is trained on. `policy` is the network that is validated, kept and tested,
+    on environments from `make_env`. `script` is the file that runs, or None in a notebook.
     """
 
     def __init__(
         self,
-        args: Args,
+        args: RunArgs,
         env: gymnasium.Env,
         algorithm: str,
         policy: nn.Module,
-        make_env: MakeEnv | None = None,
+        make_env: MakeEnv,
+        script: str | None,
+        decoder: Decoder | None = None,
     ) -> None:
         assert args.total_timesteps, "maze_env.resolve fills in the run's length"
         self.total_timesteps = args.total_timesteps
-        self._args, self._env, self._policy = args, env, policy
-        self._make_env = make_env or _copier(env)
+        self._args, self._env, self._policy, self._make_env = args, env, policy, make_env
+        self._decoder = decoder.trained_for_run if decoder else b""
         self._statistics: dict[str, Any] = {}  # of the wrappers, for the policy that is scored
-        self._scoring = way_of_scoring(args, lambda: self._new_env(args), env)
-        check_tracking(args)
-        if args.capture_video:
-            video.check_filming(self._scoring, self._new_env)
-        width = self._scoring.width  # this tries copies of the environment
-
-        args.exp_name = args.exp_name or Path(script_of(policy)[0]).stem
-        begun = args.run_dir and any(Path(args.run_dir).glob("*.pt"))
+        self._scoring = way_of_scoring(args, self._new_env, env)
         self._source: dict[str, Any] = {}  # the checkpoint of --weights-from
-        if args.weights_from and not begun:
-            self._source = warm_start.read_source(args, policy)
-        if args.run_dir is None:
-            args.run_dir = str(files.new_run_dir(Path(args.env_id).stem, args.exp_name, args.seed))
-            if hasattr(args, "_origin") and not is_preset(args._origin):
-                args._origin.run_dir = args._origin.chosen_dir = args.run_dir
-        self.dir = Path(args.run_dir)
-        self._header = make_header(args, env, algorithm, policy) | self._scoring.fingerprints()
         self._history: list[dict[str, Any]] = []
         self._best: dict[str, Any] = {}
-        self._result: dict[str, Any] = {}  # of a run that was finished before
-        self._tested: tuple[int, Sequence[Played]] = -1, []  # a kept policy's step, and its test
+        self._result: Result = {}  # of a run that was finished before
+        self._tested: tuple[int, list[Played]] = -1, []  # a kept policy's step, and its test
         self._evaluated = 0  # the round number of the latest evaluation
-        print(f"{algorithm}, preset {args.preset}, on {self._header['device']}, seed {args.seed}")
-        print(f"{self._scoring}\nInput: {describe_input(env.observation_space)}", flush=True)
-        if width == 1 and "maze_hash" not in self._header:
-            print("Its copies affect each other, or ignore seeds, so they are scored one at a time")
-        if args.cuda and self._header["device"] == "cpu":
-            note_unused_card()
+        self._check()
 
-    def _new_env(self, args: Args) -> gymnasium.Env:
-        return for_scoring(self._make_env(args), self._statistics)
+        device = next(policy.parameters()).device.type
+        self._header = {"algorithm": algorithm, "device": device} | self._scoring.fingerprints()
+        self._header |= make_header(args, env, make_env, script)
+        names = Path(args.env_id).stem, self._header["args"]["exp_name"], args.seed
+        self.dir = Path(args.run_dir) if args.run_dir else files.new_run_dir(*names)
+        self._header["args"]["run_dir"] = str(self.dir)
+        self._introduce()
+
+    def _check(self) -> None:
+        """Fail now, before anything is written, rather than after the training."""
+        args, copies = self._args, self._scoring.copies
+        if args.track:
+            try:
+                import wandb  # noqa: F401
+            except ImportError:
+                raise UserError("--track needs: pip install wandb") from None
+        if args.capture_video:
+            video.check_filming(self._new_env, self._scoring.episodes("test")[0])
+        if args.info_keywords:
+            self._scoring.play(self._policy, self._scoring.episodes("val")[:1])
+        if not copies.repeat:
+            note(
+                f"{args.env_id} does not repeat from the seed of its reset, so neither a run nor "
+                "its test may repeat, and the test may share episodes with the validation"
+            )
+        if args.run_dir and any(Path(args.run_dir, n).exists() for n in ("resume.pt", "test.json")):
+            return
+        if copies.differ:
+            raise UserError(
+                f"each copy of {args.env_id} is another environment, so it would be scored on "
+                "others than it is trained on; fix what it draws with --env-kwargs, or draw in reset"
+            )
+        if args.weights_from:
+            self._source = read_source(args.weights_from)
+            resuming.check_source(args.weights_from, self._source, args, self._policy)
+
+    def _introduce(self) -> None:
+        print("{algorithm}, preset {preset}, on {device}, seed {seed}".format(**self._header))
+        shape, interface = self._env.observation_space.shape or (), self._args.interface or {}
+        seen = f"a vector of shape {shape}{', flattened' * (len(shape) > 1)}, for the MLP"
+        if len(shape) == 3:
+            seen = f"an image of shape {shape}, channels first, for the CNN"
+        seen += ", with the mask of legal actions" * interface.get("masked", False)
+        print(f"{self._scoring}\nInput: {seen}", flush=True)
+        if self._source and interface.get("bounds"):
+            print("Actions: from {} to {}, as in --weights-from".format(*interface["bounds"]))
+        if self._scoring.width == 1 and self._args.maze is None:
+            print("Its copies affect each other, or ignore seeds, so they are scored one at a time")
+        if self._args.cuda and self._header["device"] == "cpu":
+            process.note_unused_card()
+
+    def _new_env(self, render_mode: str | None = None) -> gymnasium.Env:
+        return for_scoring(on_screen(self._make_env, self._args, render_mode), self._statistics)
 
     def resume(self, **parts: Any) -> int:
         """Restore `parts` (anything with a `state_dict`), and return the step: 0 in a new folder.
 
         The same parts go into every later resume.pt.
         """
-        self._parts = {**parts, "random streams": RandomStreams(self._env)}
+        self._parts = {**parts, "random streams": resuming.RandomStreams(self._env)}
         self._lock, step = files.lock(self.dir), 0
         if (self.dir / "resume.pt").exists():
             step = self._restore(files.load(self.dir / "resume.pt", "resume"))
@@ -106,41 +133,66 @@ class Run:
             self._refuse_another(self._result, step := self._result["step"])
             if step < self.total_timesteps:
                 raise UserError(f"{self.dir} has no resume.pt to extend; use a new --run-dir")
-        elif (self.dir / "best.pt").exists():
+        elif (best := self.dir / "best.pt").exists() and files.load(best, "checkpoint")["step"]:
             raise UserError(f"{self.dir} holds a run without its resume.pt; use a new --run-dir")
         else:
             self._begin()
-        errors.begun.append(self.dir)
-        self._tracker = start_tracking(self._args, self._header, self.dir)
+        process.begun.append(self.dir)
+        self._tracker = self._start_tracking() if self._args.track else None
         self._saved, self._first = time.perf_counter(), (step, time.perf_counter())
         self._bar = tqdm(total=self.total_timesteps, initial=step, unit="move", disable=None)
         return step
 
     def _begin(self) -> None:
         if self._source:
-            warm_start.load_networks(str(self._args.weights_from), self._source, self._parts)
+            resuming.load_networks(str(self._args.weights_from), self._source, self._parts)
             restore_wrappers(self._env, self._source["statistics"], generators=False)
-            self._header |= warm_start.origin(self._source)
+            self._header |= resuming.origin(self._source)
             with SummaryWriter(self.dir) as writer:
                 self._evaluate([0], writer)
-        self._save(0)
-        if hasattr(self._args, "_decoder"):
+        if self._decoder:
             with files.replacing(self.dir / "decoder.pt") as file:
-                file.write(self._args._decoder.read_bytes())
+                file.write(self._decoder)
+        self._save(0)
+
+    def _start_tracking(self) -> Any:
+        """Mirror the logs to Weights & Biases. A resumed run continues its mirror."""
+        import wandb
+
+        if not (name := self.dir / "wandb-id.txt").exists():
+            name.write_text(uuid.uuid4().hex)
+        if wandb.patched["tensorboard"]:  # by an earlier run of this process, for its own folder
+            wandb.tensorboard.unpatch()  # type: ignore[attr-defined]
+        try:
+            return wandb.init(
+                project=self._args.wandb_project_name,
+                entity=self._args.wandb_entity,
+                name=self.dir.name,
+                id=name.read_text(),
+                resume="allow",
+                reinit="finish_previous",
+                config=self._header["args"] | {"algorithm": self._header["algorithm"]},
+                dir=self.dir,
+                sync_tensorboard=True,
+            )
+        except wandb.Error as error:
+            raise UserError(f"--track: {' '.join(str(error).split())}") from error
 
     def _restore(self, state: dict[str, Any]) -> int:
         self._refuse_another(state, state["evaluated"])
-        restore(self._parts, state["parts"], self.dir / "resume.pt")
+        resuming.restore(self._parts, state["parts"], self.dir / "resume.pt")
         self._evaluated, self._history = state["evaluated"], state["history"]
         self._best = state["best"]
-        self._header |= {key: state[key] for key in ("start", "start_hash") if key in state}
+        self._header |= {key: state[key] for key in state if key.startswith("start")}
 
-        # The files name every version of the script that has trained the run, and no other.
-        versions = state["script_hash"].split("+") if state["step"] else []
-        changed = versions[-1:] not in ([], [self._header["script_hash"]])
-        if not versions or (changed and state["step"] < self.total_timesteps):
-            versions.append(self._header["script_hash"])
-        self._header["script_hash"] = "+".join(versions)
+        # The files name every version of the script and the environment that has trained the run.
+        changed = False
+        for key in "script_hash", "env_hash":
+            versions = state[key].split("+") if state["step"] and key in state else []
+            is_new = versions[-1:] not in ([], [self._header[key]])
+            if not versions or (is_new and state["step"] < self.total_timesteps):
+                versions.append(self._header[key])
+            self._header[key], changed = "+".join(versions), changed or is_new
 
         # TensorBoard orders its files by the second in their names: ours must come last.
         if any(self.dir.glob(f"events.out.tfevents.{int(time.time())}.*")):
@@ -149,19 +201,13 @@ class Run:
             self._best["merit"] = self._scoring.merit(self._scoring.scores(self._play_best("val")))
         if self._best:  # best.pt may be from after this save
             self._write_best()
-        print(f"Resuming at step {state['step']}" + "; the script has changed since" * changed)
+        print(f"Resuming at step {state['step']}" + "; its code has changed since" * changed)
         return state["step"]
 
     def _refuse_another(self, stored: dict[str, Any], reached: int) -> None:
-        # Version 0.2 named the file of `forward`, which may be a decorator's or a base class's.
-        if stored["script"] == Path(inspect.getfile(type(self._policy).forward)).name:
-            stored = stored | {"script": self._header["script"]}
-        check_same_run(stored, self._header, self.dir)
+        resuming.check_same_run(stored, self._header, self.dir)
         if self.total_timesteps < reached:
             raise UserError(f"{self.dir} is at step {reached}; --total-timesteps cannot be lower")
-
-    def steps_per_second(self, step: int) -> float:
-        return (step - self._first[0]) / (time.perf_counter() - self._first[1])
 
     def log_episodes(self, step: int, lengths: Sequence[int], writer: SummaryWriter) -> None:
         """CleanRL's charts, as means of the last 100 episodes; and the moves per decision, of
@@ -174,7 +220,8 @@ class Run:
         if validated:
             writer.add_scalar("charts/sequence_length", validated[-1]["moves_per_decision"], step)
         writer.add_scalar("charts/exploring_sequence_length", fmean(lengths), step)
-        writer.add_scalar("charts/SPS", self.steps_per_second(step), step)
+        speed = (step - self._first[0]) / (time.perf_counter() - self._first[1])
+        writer.add_scalar("charts/SPS", speed, step)
 
     def end_episode(self, step: int, losses: Mapping[str, Any], writer: SummaryWriter) -> None:
         """Validate, test and save, when they are due. `losses` are the latest ones."""
@@ -196,7 +243,7 @@ class Run:
             writer.flush()
             self._save(step)
 
-    def finish(self, step: int, writer: SummaryWriter) -> dict[str, Any]:
+    def finish(self, step: int, writer: SummaryWriter) -> Result:
         """Test the kept policy, write test.json, and return its content."""
         if not self._result:
             self._evaluate(self._due(step), writer)
@@ -208,17 +255,16 @@ class Run:
                 note(f"episodes are played whole, so this run made {step} moves")
         self._bar.close()
         writer.close()
-        self._lock.close()
+        self._lock.release(force=True)
         if self._tracker:
             self._tracker.finish()
         print(f"Test: {describe(self._result)} (the policy of step {self._result['best_step']})")
         print(f"Files: {self.dir}")
         return self._result
 
-    def _write_result(self, step: int) -> dict[str, Any]:
+    def _write_result(self, step: int) -> Result:
         episodes = self._test()
         result = {
-            "format": FORMAT,
             **self._header,
             "step": self.total_timesteps,
             "moves_made": step,
@@ -227,13 +273,10 @@ class Run:
             "history": self._history,
             "episodes": self._scoring.to_json(episodes),
         }
-        text = json.dumps(result)
-        with files.replacing(self.dir / "test.json") as file:
-            file.write(text.encode())
+        result = files.save_result(self.dir, result)
         if self._args.capture_video:
-            env = self._new_env(self._scoring.rendering())
-            video.write_gif(self.dir / "test.gif", self._scoring, env, episodes[: video.EPISODES])
-        return json.loads(text)
+            video.write_gif(self.dir / "test.gif", self._new_env, episodes)
+        return result
 
     def _due(self, step: int) -> list[int]:
         """The round numbers that the run has passed since the latest evaluation."""
@@ -250,6 +293,10 @@ class Run:
                 episodes = self._scoring.play(self._policy, self._scoring.episodes(split))
                 scores = self._record(mark, split, episodes, writer)
             self._validated = scores
+            plans = [plan for episode in episodes for plan in episode.plans]
+            writer.add_histogram("plans/length", np.array(list(map(len, plans))), mark)
+            different = {np.asarray(plan).tobytes() for plan in plans}
+            writer.add_scalar("plans/different", len(different), mark)
             merit = self._scoring.merit(scores)
             if not self._best or merit > self._best["merit"]:
                 self._best = {"step": mark, "merit": merit, "statistics": self._statistics}
@@ -272,21 +319,23 @@ class Run:
                 writer.add_scalar(f"{split}/{name}", value, step)
         return scores
 
-    def _test(self) -> Sequence[Played]:
+    def _test(self) -> list[Played]:
         """The kept policy's test episodes, which are played once for each policy."""
         self._statistics = self._best["statistics"]
         if self._tested[0] != self._best["step"]:
             self._tested = self._best["step"], self._play_best("test")
         return self._tested[1]
 
-    def _play_best(self, split: str) -> Sequence[Played]:
+    def _play_best(self, split: str) -> list[Played]:
         self._statistics, kept = self._best["statistics"], plain_copy(self._policy)
         kept.load_state_dict(self._best["policy"])
         return self._scoring.play(kept, self._scoring.episodes(split))
 
     def _write_best(self) -> None:
         content = {**self._header, **self._scoring.for_checkpoint(), **self._best}
-        files.save(self.dir / "best.pt", "checkpoint", content)
+        files.save(
+            self.dir / "best.pt", "checkpoint", content | {"interface": self._args.interface}
+        )
 
     def _save(self, step: int) -> None:
         state = {
@@ -294,7 +343,8 @@ class Run:
             "evaluated": self._evaluated,
             "history": self._history,
             "best": self._best,
-            "parts": {name: _state(part) for name, part in self._parts.items()},
+            "parts": resuming.states_of(self._parts),
+            "interface": self._args.interface,
         }
         try:
             files.save(self.dir / "resume.pt", "resume", {**self._header, **state})
@@ -303,17 +353,8 @@ class Run:
         self._saved = time.perf_counter()
 
 
-def _state(part: Any) -> dict[str, Any]:
-    state = part.state_dict()
-    return swap_layout(part, state) if isinstance(part, Optimizer) else state
-
-
 def _weights(network: nn.Module) -> dict[str, Any]:
-    return {name: value.to("cpu", copy=True) for name, value in network.state_dict().items()}
-
-
-def _copier(env: gymnasium.Env) -> MakeEnv:
-    while isinstance(env, gymnasium.wrappers.RecordEpisodeStatistics):
-        env = env.env
-    untouched = copy.deepcopy(env)
-    return lambda args: copy.deepcopy(untouched)
+    return {
+        name: value.to("cpu", copy=True).contiguous()
+        for name, value in network.state_dict().items()
+    }
