@@ -110,10 +110,10 @@ class Args(maze_env.Args, maze_env.DecoderArgs):
     """the spread of the noise on the values that it picks by, which breaks loops"""
     length_bonus: NonNegative = 0.0
     """times the logarithm of a sequence's length, added to its value for the actor and the pick"""
-    decision_cost: NonNegative = 0.0
-    """subtracted from the reward of each replayed sequence, so that long ones pay"""
-    relative_cost: bool = False
-    """count that cost in units of the values' spread, which is 0 until a reward is found"""
+    price: NonNegative = 0.0
+    """of a decision: the higher, the longer the plans. Below 1 it never pays for a blind move"""
+    price_unit: Literal["random-move", "reward", "spread"] = "random-move"
+    """what a random move loses against the best one; or plain reward; or the values' spread"""
     success_share: Share = 0.0
     """of the batches come only from episodes that succeeded"""
 
@@ -156,6 +156,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         success_share=0.25,
     ),
     "control": dict(
+        use_gumbel=True,
         total_timesteps=100_000,
         val_frequency=10_000,
         val_size=50,
@@ -170,12 +171,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         target_network_frequency=8,
         num_samples=8,
         single_moves=True,
-        decision_cost=0.03,
-        relative_cost=True,
+        price=0.6,
     ),
 }
 PRESETS["tiles"] = PRESETS["control"] | dict(
-    use_gumbel=True,
     image_axes="flat",
     sequence_length=4,
     gamma=0.95,
@@ -185,7 +184,8 @@ PRESETS["tiles"] = PRESETS["control"] | dict(
     batch_size=64,
     exploration_steps=40_000,
     length_bonus=0.04,
-    decision_cost=0.15,
+    price=0.15,
+    price_unit="spread",
     success_share=0.25,
 )
 
@@ -363,8 +363,8 @@ class Policy(nn.Module):
 
     def is_legal(self, obs: Tensor, candidates: Tensor) -> Tensor:
         """[B, N]: whether the environment's action mask, if it has one, allows each first move."""
-        legal = F.pad(maze_env.legal_moves(obs, self.args, self.eos), (0, 1), value=True)  # and EOS
-        legal = legal.gather(1, candidates[:, :, 0])
+        moves = maze_env.legal_moves(obs, self.args, self.eos)
+        legal = moves.gather(1, candidates[:, :, 0].clamp(max=self.eos - 1))
         return legal | ~legal.any(1, keepdim=True)  # where none is, all stay in the running
 
     def choose(self, obs: Tensor) -> Tensor:
@@ -413,15 +413,27 @@ class Batch(NamedTuple):
     next_obs: Tensor
 
 
+def random_move_loss(values: Tensor, legal: Tensor) -> Tensor:
+    """The best legal move's value less the mean of them, from [B, moves], as the batch's mean.
+
+    It compares moves in one state, so it does not matter that some states are simply worth more.
+    """
+    best = values.masked_fill(~legal, -torch.inf).amax(1)
+    return (best - (values * legal).sum(1) / legal.sum(1)).mean()
+
+
 @torch.no_grad()
 def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, args: Args) -> Tensor:
-    """y = R(A) - cost + gamma^n max Q_target(s', candidate), where A has n moves."""
+    """y = R(A) - price + gamma^n max Q_target(s', candidate), where A has n moves."""
     candidates = target_policy.candidates(batch.next_obs)
     values = target_critic(batch.next_obs, F.one_hot(candidates, target_policy.eos + 1))
     legal = target_policy.is_legal(batch.next_obs, candidates)
     next_value = values.masked_fill(~legal, -torch.inf).amax(1)
-    unit = next_value.std(correction=0) if args.relative_cost else 1
-    target = batch.reward - args.decision_cost * unit + batch.discount * next_value
+    unit = next_value.std(correction=0) if args.price_unit == "spread" else 1
+    if args.price_unit == "random-move":
+        singles = slice(-target_policy.eos, None)  # the last candidates
+        unit = random_move_loss(values[:, singles], legal[:, singles])
+    target = batch.reward - args.price * unit + batch.discount * next_value
     return target.clamp(max=1) if args.clamp_targets else target
 
 
@@ -548,6 +560,8 @@ def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
 def train(args: Args) -> maze_env.Result:
     """One whole run. It returns what it writes to test.json."""
     args = maze_env.resolve(args, make_env)  # checked, and with the run's length filled in
+    if args.price and args.price_unit == "random-move" and not args.single_moves:
+        raise maze_env.UserError("--price needs --single-moves, whose values give its unit")
     env = maze_env.discrete(make_env(args))  # its actions are numbered from 0
     spaces = env.observation_space, env.action_space
     if args.clamp_targets and maze_env.may_return_more_than_one(env):

@@ -59,6 +59,12 @@ def _upgrade_run_of_format_3(run: dict[str, Any]) -> None:
     plus = any(args.get(name, off) != off for name, off in _GPS_PLUS_OFF.items())
     if run.get("script") == "gps.py" and (plus or preset in ("best", "tiles")):
         run["script"] = "gps_plus.py"
+        unit = "spread" if args.pop("relative_cost", False) else "reward"
+        args["price"] = args.pop("decision_cost", 0.0)
+        args["price_unit"] = unit if args["price"] else "random-move"
+        if preset in ("control", "tiles"):  # their values have changed, but not for this run
+            changed = "price", "price_unit", "use_gumbel", "length_bonus"
+            run["preset_was"] = {name: args[name] for name in changed if name in args}
         parts = run.get("parts", {})
         kept = [run, run.get("best") or {}]
         pairs = [(each["policy"], each.get("critic")) for each in kept if "policy" in each]
