@@ -8,8 +8,8 @@ agent = evaluate.load(RUN)
 import gc
 import math
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
@@ -17,18 +17,22 @@ from typing import Any, Literal
 import torch
 import tyro
 
-import maze_env
-from maze_env import Group, Result, Share, Table, UserError
-from mazes.errors import notes_once
-from protoseq.harness import agents
-from protoseq.reports import pairs, scores, statistics
-from protoseq.reports.groups import choose_methods, matching, unknown_method
-from protoseq.reports.results import without_episodes
+import maze_env  # noqa: F401  # it registers the mazes
+from mazes.errors import UserError, note, notes_once
+from protoseq.harness import agents, files
+from protoseq.harness.decoders import DECODER_PATH
+from protoseq.harness.flags import Count, Share, check_ranges
+from protoseq.harness.identity import code_hash
+from protoseq.harness.process import short_errors
+from protoseq.reports import pairs, results, scores, statistics
+from protoseq.reports.groups import Group, choose_methods, group_results, matching, unknown_method
+from protoseq.reports.results import Result
 from protoseq.reports.summary import summary_tables
+from protoseq.reports.tables import Style, Table
 
-_SHIPPED_AGENT = maze_env.DECODER_PATH.with_name("agent.pt")
-_OF_THE_RUN = ["format", "algorithm", "preset", "seed", "script", "script_hash"]
-_OF_THE_RUN += ["args", "defaults", "exact_kwargs", "start", "start_hash"]
+_SHIPPED_AGENT = DECODER_PATH.with_name("agent.pt")
+_OF_THE_RUN = ["format", "algorithm", "preset", "seed", "script", "script_hash", "args", "defaults"]
+_OF_THE_RUN += ["start", "start_hash", "env_hash", "exact_kwargs"]
 
 
 @dataclass
@@ -37,12 +41,12 @@ class Args:
 
     paths: tyro.conf.Positional[tuple[Path, ...]]
     """run folders, folders above them, test.json files, exports, checkpoints, or `shipped`"""
-    format: maze_env.Style = "markdown"
+    format: Style = "markdown"
     """how the tables are printed"""
     reference: str | None = None
     """the method to test against the others; if None, it is GPS, else GPS+, else the first"""
     export: Path | None = None
-    """also save the results, in short, as NAME.runs.jsonl; this script reads such files too"""
+    """also save a row per run as NAME.csv; or else as NAME.runs.jsonl, which this script reads"""
     replay: bool = False
     """play the checkpoints instead of reading test.json"""
     split: Literal["train", "val", "test"] = "test"
@@ -72,9 +76,11 @@ class Args:
     interval: statistics.Interval = "t"
     """around a mean over seeds: 95% by Student's t, the standard error, or 95% by bootstrap"""
     merge_versions: bool = False
-    """average runs of a script even if it was edited between them"""
-    first_moves: maze_env.Count | None = None
+    """average runs of a script even if it or its environment was edited between them"""
+    first_moves: Count | None = None
     """execute only this many moves of each plan, and then decide again"""
+    info_keywords: tuple[str, ...] = ()
+    """score these numbers of each episode's last `info`, instead of the run's own"""
     full: bool = False
     """the scores by training step, and a test for each seed, as in the other formats"""
 
@@ -109,17 +115,17 @@ def _script(checkpoint: dict[str, Any], chosen: Any, only_one: bool) -> Any:
 
 def _agent(
     path: Path, args: Args, only_one: bool = True, env_kwargs: dict | None = None
-) -> tuple[Any, dict[str, Any]]:
-    checkpoint = maze_env.load(path, "checkpoint")
+) -> tuple[agents.Agent, dict[str, Any]]:
+    checkpoint = files.load(path, "checkpoint")
     script = _script(checkpoint, args.script, only_one)
     module = agents.import_script(script)
-    if isinstance(script, Path) and path != _SHIPPED_AGENT:
-        agents.note_changes(checkpoint, script, path)
+    known = isinstance(script, Path) and path != _SHIPPED_AGENT
+    if known and not checkpoint["script_hash"].endswith(code_hash(script.read_bytes())):
+        note(f"{script.name} has changed since {path} was written")
     settings = agents.stored_args(checkpoint, module, args.env_id, args.tasks, env_kwargs)
-    make_env = getattr(module, "make_env", maze_env.make)
+    settings = replace(settings, info_keywords=args.info_keywords or settings.info_keywords)
     device = "cuda" if args.cuda and torch.cuda.is_available() else "cpu"
-    agent = agents.Agent(checkpoint, module, settings, make_env, device, args.first_moves)
-    return agent, checkpoint
+    return agents.Agent(checkpoint, module, settings, device, args.first_moves), checkpoint
 
 
 def load(
@@ -133,8 +139,22 @@ def load(
     """The kept policy of a run, with `plan`, `predict` and `make_env`. The keywords are flags."""
     chosen: Any = Path(script) if isinstance(script, str) else script
     args = Args((), script=chosen, env_id=env_id, cuda=cuda, first_moves=first_moves)
-    maze_env.check_ranges(args)
+    check_ranges(args)
     return _agent(_checkpoint(run_or_checkpoint), args, env_kwargs=env_kwargs)[0]
+
+
+def score(
+    function: Callable[[Any], Any], name: str, like: agents.Agent, out: str | Path, seed: int = 1
+) -> Result:
+    """Play a function from an observation to an action on the test episodes of a loaded agent.
+
+    The result goes into the folder `out`, where the tables find it as the method `name`.
+    """
+    if any(Path(out).glob("*.pt")):
+        raise UserError(f"{out} holds a trained run; give the function a folder of its own")
+    result = agents.score_function(like, function)
+    result |= {"algorithm": name, "preset": "none", "seed": seed, "step": 0, "history": []}
+    return files.save_result(Path(out), result)
 
 
 def _differences(stored: Result, replayed: Result) -> str:
@@ -166,34 +186,37 @@ def replay(path: Path, args: Args, only_one: bool = True) -> Result:
     }
     result |= {"env_id": args.env_id or checkpoint["env_id"], "history": [], "source": str(path)}
     result |= agents.score_agent(agent, args.split, greedy, args.eval_epsilon)
+    if moved:
+        result.pop("env_hash", None)
     if any(changes.values()):
         result["replay"] = ", ".join(change for change, made in changes.items() if made)
     elif finished and (differences := _differences(finished, result)):
-        maze_env.note(f"the replay of {path} differs from its test.json: {differences}")
+        note(f"the replay of {path} differs from its test.json: {differences}")
     if moved or args.tasks:
         result["trained_on"] = checkpoint.get("maze_hash", checkpoint["env_id"])
-    return maze_env.add_outcomes(result)
+    return results.add_outcomes(result)
 
 
 def _film(args: Args, out: Path) -> None:
     if len(args.paths) != 1 or out.suffix.lower() != ".gif":
         raise UserError("--video takes the name of a .gif file, and films one run")
     agent, _ = _agent(_checkpoint(args.paths[0]), args)
-    task = args.start, args.goal
+    task = (args.start, args.goal) if args.start else None
     agents.film(agent, out, task, args.split, args.greedy, args.eval_epsilon)
     print(f"Wrote {out}")
 
 
 def _each_result(args: Args) -> Iterator[Result]:
-    changed = args.greedy or args.eval_epsilon or args.env_id or args.tasks or args.first_moves
-    changed = changed or args.split != "test"
+    changes = args.greedy, args.eval_epsilon, args.env_id, args.tasks, args.first_moves
+    changed = any(changes) or args.info_keywords or args.split != "test"
     given = [path if path.exists() else _checkpoint(path) for path in args.paths]
-    paths, found = list(maze_env.find_results(given)), False
+    paths, found = list(results.find_results(given)), False
     for path in paths:
-        if path.suffix in (".json", ".jsonl") and not (args.replay or args.script or changed):
-            yield from maze_env.read_results(path)
-        elif path.suffix == ".jsonl":
-            maze_env.note(f"{path} has no checkpoints to replay, and is left out")
+        stored = path.suffix in (".json", ".jsonl")
+        if stored and not (args.replay or args.script or changed):
+            yield from results.read_results(path)
+        elif stored and (path.suffix == ".jsonl" or not path.with_name("best.pt").exists()):
+            note(f"{path} has no checkpoints to replay, and is left out")
             continue
         else:
             checkpoint = path.with_name("best.pt") if path.suffix == ".json" else path
@@ -208,24 +231,6 @@ def collect(args: Args) -> list[Result]:
 
 
 # The tables
-
-mean_and_interval = statistics.mean_and_interval
-mcnemar_test, paired_counts = statistics.mcnemar_test, pairs.paired_counts
-
-
-def asr_table(groups: list[Group]) -> Table:
-    """The paper's Table 2."""
-    return next(scores.step_tables(groups))
-
-
-def score_table(groups: list[Group]) -> Table:
-    """The paper's Table 3, with the final ASR."""
-    return next(scores.final_tables(groups))
-
-
-def mcnemar_table(groups: list[Group], reference: str) -> Table:
-    """The paper's Appendix J."""
-    return pairs.pair_tables(groups, reference)[0]
 
 
 def _tables(groups: list[Group], args: Args) -> Iterator[Table]:
@@ -247,23 +252,26 @@ def _tables(groups: list[Group], args: Args) -> Iterator[Table]:
 
 @notes_once()
 def main(args: Args) -> None:
-    maze_env.check_ranges(args)
+    check_ranges(args)
     torch.set_num_threads(1)
     if (args.start or args.goal) and not (args.start and args.goal and args.video):
         raise UserError("--start and --goal go together, and with --video")
     if args.video:
         return _film(args, args.video)
-    results = [without_episodes(result) for result in _each_result(args)]
-    groups = maze_env.group_results(results, args.merge_versions)
-    for table in _tables(choose_methods(groups, args.methods), args):
+    runs = [results.without_episodes(result) for result in _each_result(args)]
+    groups = group_results(runs, args.merge_versions)
+    groups = choose_methods(groups, args.methods)
+    for table in _tables(groups, args):
         if table.rows:
-            print(table._replace(title=table.title + maze_env.caveat(results)).render(args.format))
-    if args.export:
-        print(f"Saved {maze_env.export_results(results, args.export)}", file=sys.stderr)
+            print(table._replace(title=table.title + results.caveat(runs)).render(args.format))
+    if args.export and args.export.suffix.lower() == ".csv":
+        print(f"Saved {scores.export_csv(groups, args.export)}", file=sys.stderr)
+    elif args.export:
+        print(f"Saved {results.export_results(runs, args.export)}", file=sys.stderr)
 
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # for χ², on Windows
     gc.set_threshold(100_000)  # or collecting takes longer than reading the episodes
-    with maze_env.short_errors():
+    with short_errors():
         main(tyro.cli(Args))

@@ -320,7 +320,7 @@ def actor_loss(obs: Tensor, policy: Policy, critic: nn.Module, args: Args) -> Te
 
     One move is never worse than several, so without the bonus the sequences shrink to one. Without
     the penalty, an action that hardly matters drifts to a bound, where tanh has no gradient.
-    Unlike gps_plus.py's bonus, both count in units of the values' spread, as returns have any scale.
+    Both count in units of the values' spread, since returns have any scale.
     """
     sequences = policy.sequences(obs)
     q, moves = critic(obs, sequences), (1 - sequences[:, :, -1]).sum(1)

@@ -190,7 +190,7 @@ class Policy(nn.Module):
         return mask_after_eos(hard + (soft - soft.detach()))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """[B, L]: gps_plus.py's `choose`, without the single moves, the length bonus and the noise."""
+        """[B, L]: gps_plus.py's `choose`, without single moves, length bonus and noise."""
         tokens = self.tokens(obs, self.args.num_samples).unflatten(0, (len(obs), -1))  # [B, N, L]
         values = self.critic(obs, F.one_hot(tokens, self.eos + 1))
         best = values.argmax(1)

@@ -62,7 +62,7 @@ class Args:
     width: Annotated[Count, at_most(1024)] | None = None
     """of the narrow hidden layers; if None, the paper's 16, or more beyond the mazes"""
     sequences: str | None = None
-    """episodes to learn from: a text, CSV, JSON or NumPy file, a folder, runs, or a Minari dataset"""
+    """episodes to learn from: a text, CSV, JSON or NumPy file, a folder, or a Minari dataset"""
 
 
 def make_pool(length: int) -> Tensor:

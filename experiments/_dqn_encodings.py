@@ -33,6 +33,6 @@ class Policy(dqn.Policy):
 
 
 if __name__ == "__main__":
-    dqn.Policy = Policy
+    dqn.Policy, dqn.SCRIPT = Policy, __file__
     with maze_env.short_errors(args := dqn.parse_args()):
         dqn.train(args)

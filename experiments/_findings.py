@@ -2,38 +2,23 @@
 
 from itertools import pairwise
 
-from maze_env import Result, Table
 from protoseq.reports import statistics
 from protoseq.reports.comparison import Comparison
-from protoseq.reports.scores import cell, mean
+from protoseq.reports.results import Result
+from protoseq.reports.scores import mean
+from protoseq.reports.tables import Table
 
 from ._published import PUBLISHED
 
 MAZE_SCORES = "asr", "per", "sgf"
 # From DQN to GPS, one change at a time. Each part is the difference between two neighbours.
 _LADDER = ("DQN", "DQN-seq", "DQN-seq, ε 0.1", "GPS")
-PARTS = ("Exploring by sequences", "Noise at test time", "Learning from sequences")
+_PARTS = ("Exploring by sequences", "Noise at test time", "Learning from sequences")
 
 
 def findings(found: Comparison) -> list[Table]:
-    pairs = ("GPS+", "GPS"), ("GPS, greedy", "GPS-D")
-    beside = [_beside_the_paper(found, *pair) for pair in pairs]
     by_method = [_by_method(found, place) for place in found.mazes if len(found.mazes) <= 2]
-    return [*beside, _headline(found), _lead(found), _slip(found), *by_method]
-
-
-def _beside_the_paper(found: Comparison, ours: str, theirs: str) -> Table:
-    rows = [
-        [
-            maze,
-            *(cell(runs, score) for score in MAZE_SCORES),
-            " / ".join(f"{PUBLISHED[score, theirs, maze]:.2f}" for score in MAZE_SCORES),
-        ]
-        for maze in found.mazes
-        if (runs := found.runs(maze, ours)) and ("asr", theirs, maze) in PUBLISHED
-    ]
-    header = ["Maze", "ASR", "PER", "SGF", f"The paper's {theirs}"]
-    return Table(f"{ours} beside the paper's {theirs}", header, rows)
+    return [_headline(found), _lead(found), _slip(found), *by_method]
 
 
 def _headline(found: Comparison) -> Table:
@@ -47,8 +32,8 @@ def _headline(found: Comparison) -> Table:
     return Table("In short: test ASR (SGF)", ["Maze", *methods, "The paper's GPS"], rows)
 
 
-def lead_parts(found: Comparison) -> dict[str, list[list[float]]]:
-    """By maze, what each of `PARTS` adds to the test ASR, for each seed that all methods have."""
+def _lead_parts(found: Comparison) -> dict[str, list[list[float]]]:
+    """By maze, what each of `_PARTS` adds to the test ASR, for each seed that all methods have."""
     parts = {}
     for maze in found.mazes:
         rungs = [
@@ -68,12 +53,12 @@ def _lead(found: Comparison) -> Table:
     rows = [
         [maze, mean(found.runs(maze, "DQN"), "asr"), *map(signed, parts)]
         + [mean(found.runs(maze, "GPS"), "asr")]
-        for maze, parts in lead_parts(found).items()
+        for maze, parts in _lead_parts(found).items()
     ]
-    return Table("From DQN's test ASR to GPS's", ["Maze", "DQN", *PARTS, "GPS"], rows)
+    return Table("From DQN's test ASR to GPS's", ["Maze", "DQN", *_PARTS, "GPS"], rows)
 
 
-def by_slip(found: Comparison) -> dict[tuple[str, str], dict[float, list[Result]]]:
+def _by_slip(found: Comparison) -> dict[tuple[str, str], dict[float, list[Result]]]:
     """The runs of the experiment `slip`, by maze and method, and then by --slip."""
     runs: dict[tuple[str, str], dict[float, list[Result]]] = {}
     for maze in found.mazes:
@@ -88,7 +73,7 @@ def _slip(found: Comparison) -> Table:
     def scores(runs: list[Result]) -> str:
         return f"{mean(runs, 'asr')} / {mean(runs, 'sgf')} / {mean(runs, 'moves_per_decision', 1)}"
 
-    runs = by_slip(found)
+    runs = _by_slip(found)
     slips = sorted(set().union(*runs.values()))
     rows = [[*key, *(scores(each.get(slip, [])) for slip in slips)] for key, each in runs.items()]
     header = ["Maze", "Method", *(f"Slip {slip:g}" for slip in slips)]

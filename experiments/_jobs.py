@@ -8,16 +8,26 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import maze_env
-from maze_env import Result, UserError
-from protoseq.harness.files import load_results
+import mazes
+from mazes import UserError
+from protoseq.harness.files import load, load_results
+from protoseq.harness.identity import code_hash, module_file
 
 
 @cache
 def maze_hash(env_id: str, settings: tuple) -> str | None:
     with suppress(UserError, OSError):
-        return maze_env.Maze(env_id, **dict(settings)).hashes()["maze_hash"]
+        return mazes.Maze(env_id, **dict(settings)).hashes()["maze_hash"]
     return None
+
+
+def stored_run(folder: Path) -> dict[str, Any]:
+    """What the run in a folder says about itself; nothing, if there is none."""
+    with suppress(UserError):
+        return load_results(folder / "test.json")[0]
+    with suppress(UserError):
+        return load(folder / "best.pt", "checkpoint")
+    return {}
 
 
 @dataclass
@@ -27,57 +37,40 @@ class Job:
     steps: float | None  # if the command sets the run's length
     keep_resume: bool
     process: subprocess.Popen | None = field(default=None, init=False)
-    gpu: str | None = field(default=None, init=False)
-
-    def _result(self) -> Result | None:
-        with suppress(OSError, UserError):
-            return load_results(self.folder / "test.json")[0]
-        return None
 
     def finished(self) -> bool:
-        if (result := self._result()) is None:
-            return False
-        usual = maze_env.run_length(result["env_id"], result["preset"])
-        known = {} if result["defaults"] is None else result["args"] | result["defaults"]
-        own = known.get("total_timesteps")  # a script may have a default of its own
-        return result["step"] == (self.steps or own or usual)
+        run = stored_run(self.folder)
+        return "episodes" in run and run["step"] == (self.steps or run["usual_steps"])
 
     def edited(self) -> list[str]:
         """The files that the run in the folder was made from, and that have changed since."""
-        stored = self._result()
-        with suppress(UserError):
-            stored = stored or maze_env.load(self.folder / "best.pt", "checkpoint")
-        if not stored:
+        if not (stored := stored_run(self.folder)):
             return []
         args, script = stored["args"], Path(self.command[1])
-        changed = [str(script)] * (stored["script_hash"] != maze_env.digest(script.read_bytes()))
+        changed = [str(script)] * (stored["script_hash"] != code_hash(script.read_bytes()))
+        for name, then in stored.get("modules", {}).items():
+            if (path := module_file(name)) and code_hash(path.read_bytes()) != then:
+                changed.append(str(path))
         if decoder := args.get("decoder_path"):
-            now = maze_env.digest(Path(decoder).read_bytes()) if Path(decoder).is_file() else None
+            now = mazes.digest(Path(decoder).read_bytes()) if Path(decoder).is_file() else None
             changed += [decoder] * (now != args["decoder_hash"])
-        if "maze_hash" in stored and (args["env_id"] not in maze_env.MAZES or args["tasks"]):
-            settings = maze_env.maze_settings(args) | {"slip": 0}
+        if "maze_hash" in stored and (args["env_id"] not in mazes.MAZES or args["tasks"]):
+            settings = mazes.maze_settings(args) | {"slip": 0}
             if maze_hash(args["env_id"], tuple(settings.items())) != stored["maze_hash"]:
                 changed.append(" or ".join(filter(None, [args["env_id"], args["tasks"]])))
         return changed
 
-    def tidy(self) -> None:
-        """Delete resume.pt, unless it is that of an extension that has begun."""
-        resume, result = self.folder / "resume.pt", self.folder / "test.json"
-        extending = resume.exists() and resume.stat().st_mtime > result.stat().st_mtime
-        if not self.keep_resume and not extending:
-            resume.unlink(missing_ok=True)
-
-    def start(self, gpu: str | None = None) -> subprocess.Popen:
-        self.gpu, env = gpu, os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
+    def start(self, gpu: str | None = None) -> None:
+        env = os.environ | ({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "log.txt").open("a") as log:
             self.process = subprocess.Popen(self.command, stdout=log, stderr=log, env=env)
-        return self.process
 
     def wait(self) -> bool:
         assert self.process
-        if done := self.process.wait() == 0 and (self.folder / "test.json").exists():
-            self.tidy()
+        done = self.process.wait() == 0 and (self.folder / "test.json").exists()
+        if done and not self.keep_resume:
+            (self.folder / "resume.pt").unlink(missing_ok=True)
         return done
 
     def stop(self) -> None:

@@ -8,17 +8,19 @@ import subprocess
 import threading
 import time
 from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import maze_env
-from maze_env import UserError
+from mazes import UserError, digest
 
 from ._jobs import Job
 
+_JOBS_PER_CARD = 4  # more would only wait for each other, and each takes its memory
 _ARRAY_SIZE = 1000  # Slurm's default limit is 1001
 _POLL_SECONDS = 5  # between two questions to Slurm
 
@@ -46,27 +48,34 @@ def _gpus() -> list[str]:
 
 def on_cores(jobs: list[Job], args: Any) -> Generator[tuple[Job, bool], None, None]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    workers = args.workers or max(1, (cores or 1) // args.num_threads)
-    gpus = _gpus()
-    waiting, running = jobs[::-1], list[Job]()
-    try:
-        while waiting or running:
-            while waiting and len(running) < workers:
-                busy = [job.gpu for job in running]
-                running.append(waiting.pop())
-                running[-1].start(min(gpus, key=busy.count, default=None))
-            time.sleep(0.1)
-            for job in [job for job in running if job.process and job.process.poll() is not None]:
-                running.remove(job)
-                yield job, job.wait()
-    finally:
-        for job in running:
-            job.stop()
+    gpus = _gpus() if any("--no-cuda" not in job.command for job in jobs) else []
+    usual = max(1, min((cores or 1) // args.num_threads, _JOBS_PER_CARD * len(gpus) or len(jobs)))
+    workers = args.workers or usual
+    free = list(islice(cycle(gpus or [""]), workers))  # a card for each worker
+    starting, stopped = threading.Lock(), threading.Event()
+
+    def run(job: Job) -> tuple[Job, bool]:
+        with starting:
+            if stopped.is_set():
+                return job, False
+            job.start(gpu := free.pop(0))
+        done = job.wait()
+        free.append(gpu)
+        return job, done
+
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            yield from (each.result() for each in as_completed([pool.submit(run, j) for j in jobs]))
+        finally:
+            with starting:
+                stopped.set()
+            for job in jobs:
+                job.stop()
 
 
 def job_name(out: Path) -> str:
     """All jobs of the sweeps in one folder have this name, and no other job has."""
-    return f"protoseq-{maze_env.digest(bytes(out.resolve()))[:8]}"
+    return f"protoseq-{digest(bytes(out.resolve()))[:8]}"
 
 
 def _queued(name: str) -> set[str] | None:

@@ -1,19 +1,20 @@
 """Two measurements against the decoder's pool: what chance achieves, and what GPS adds to it."""
 
-from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 import maze_env
-from maze_env import Result, UserError
-from protoseq.reports.results import without_episodes
+from protoseq.harness.decoders import DECODER_PATH
+from protoseq.harness.files import load
+from protoseq.harness.scoring import ByTasks
+from protoseq.reports.results import Result
 
 
 def _pool(path: str | Path | None = None) -> Tensor:
-    return maze_env.load(Path(path or maze_env.DECODER_PATH), "decoder")["pool"].long()
+    return load(Path(path or DECODER_PATH), "decoder")["pool"].long()
 
 
 class _RandomSequences(nn.Module):
@@ -28,8 +29,9 @@ class _RandomSequences(nn.Module):
 @cache
 def random_floor(name: str) -> float:
     """The test ASR of sequences drawn blindly from the pool, on one of the paper's mazes."""
-    maze = maze_env.Maze(name)
-    return maze_env.score(maze_env.play(maze, _RandomSequences(), maze.splits["test"]))["asr"]
+    args = maze_env.resolve(maze_env.Args(name), maze_env.make)
+    scoring = ByTasks(args, partial(maze_env.make, args), maze_env.make(args))
+    return scoring.scores(scoring.play(_RandomSequences(), scoring.episodes("test")))["asr"]
 
 
 def outside_pool(result: Result) -> float | None:
@@ -40,22 +42,10 @@ def outside_pool(result: Result) -> float | None:
     if "episodes" not in result or "latent_size" not in result["args"] or "per" not in result:
         return result.get("outside_pool")
     own = Path(result.get("source", ""), "..", "decoder.pt").resolve()
-    path = result["args"]["decoder_path"] or (own if own.exists() else maze_env.DECODER_PATH)
+    path = result["args"]["decoder_path"] or (own if own.exists() else DECODER_PATH)
     if not Path(path).exists():
         return None
     eos, pool = len(maze_env.MOVES), _pool(path).tolist()
     known = {"".join(str(token) for token in tokens if token != eos) for tokens in pool}
     plans = [plan for episode in result["episodes"] for plan in episode["plans"][:-1]]
     return sum(plan not in known for plan in plans) / len(plans) if plans else None
-
-
-def read(paths: Sequence[Path]) -> list[Result]:
-    """The results under `paths`, each with that share in place of its episodes."""
-    results = [
-        without_episodes(result | {"outside_pool": outside_pool(result)})
-        for file in maze_env.find_results(paths)
-        for result in maze_env.read_results(file)
-    ]
-    if not results:
-        raise UserError(f"found no finished run in {', '.join(map(str, paths)) or 'no path'}")
-    return results

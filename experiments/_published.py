@@ -2,9 +2,9 @@
 Decision Making for Long-Horizon Reinforcement Learning": one seed each, after 1M or 1.5M moves.
 """
 
-import maze_env
+from mazes import MAZES
 
-# One value per maze, in the order of maze_env.MAZES. Table 12 leaves out the last maze.
+# One value per maze, in the order of MAZES. Table 12 leaves out the last maze.
 _COLUMNS = {
     ("asr", "GPS"):     (1.00, 1.00, 0.96, 0.90, 0.92, 1.00, 1.00, 0.91, 0.36),
     ("asr", "GPS-D"):   (1.00, 1.00, 0.91, 0.76, 0.85, 0.97, 0.99, 0.56, 0.16),
@@ -30,6 +30,6 @@ _COLUMNS = {
 PUBLISHED = {
     (score, method, maze): value
     for (score, method), column in _COLUMNS.items()
-    for maze, value in zip(maze_env.MAZES, column, strict=True)
+    for maze, value in zip(MAZES, column, strict=True)
     if value is not None
 }

@@ -8,11 +8,9 @@ import math
 import sys
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
-import gymnasium
 import numpy as np
 import torch
 import tyro
@@ -28,8 +26,7 @@ from protoseq import dqn  # type: ignore[attr-defined]
 
 @dataclass
 class _Args(dqn.Args):
-    library: Literal["stable_baselines3", "sbx", "zoo"] = "stable_baselines3"
-    """`zoo` is Stable-Baselines3 with its Zoo's settings, on the task's own observations"""
+    library: Literal["stable_baselines3", "sbx"] = "stable_baselines3"
 
 
 class _Greedy(nn.Module):
@@ -67,31 +64,16 @@ def _our_settings(args: Any) -> dict[str, Any]:
     }
 
 
-def _zoo_settings(args: Any) -> dict[str, Any]:
-    import yaml
-
-    zoo = find_spec("rl_zoo3")  # not imported, since only this file of it is needed
-    assert zoo and zoo.origin
-    file = Path(zoo.origin).parent / "hyperparams" / "dqn.yml"
-    settings = yaml.safe_load(file.read_bytes())[args.env_id]
-    settings["policy_kwargs"] = eval(settings["policy_kwargs"])  # the Zoo writes it as Python
-    settings["exploration_fraction"] *= settings.pop("n_timesteps") / args.total_timesteps
-    return settings
-
-
-def _make_env(args: Any) -> gymnasium.Env:
-    return gymnasium.make(args.env_id) if args.library == "zoo" else maze_env.make(args)
-
-
 def _train(args: Any) -> maze_env.Result:
-    args = maze_env.resolve(args)
+    args = maze_env.resolve(args, maze_env.make)
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)
-    env, device = _make_env(args), "auto" if args.cuda else "cpu"
-    settings = _zoo_settings(args) if args.library == "zoo" else _our_settings(args)
+    env, device = maze_env.make(args), "auto" if args.cuda else "cpu"
     library = importlib.import_module("sbx" if args.library == "sbx" else "stable_baselines3")
-    model = library.DQN(env=env, seed=args.seed, device=device, **settings)
-    run = maze_env.Run(args, env, args.library, _Greedy(model, args.library), _make_env)
+    model = library.DQN(env=env, seed=args.seed, device=device, **_our_settings(args))
+    run = maze_env.Run(
+        args, env, args.library, _Greedy(model, args.library), maze_env.make, __file__
+    )
     run.resume()
     writer = SummaryWriter(run.dir)
 
@@ -104,5 +86,5 @@ def _train(args: Any) -> maze_env.Result:
 
 
 if __name__ == "__main__":
-    with maze_env.short_errors():
-        _train(tyro.cli(_Args))
+    with maze_env.short_errors(args := tyro.cli(_Args)):
+        _train(args)

@@ -25,10 +25,10 @@ from protoseq import gps_continuous_action as ours  # type: ignore[attr-defined]
 
 
 @dataclass
-class _Args(maze_env.Args):
+class _Args(maze_env.EnvArgs):
     """The presets have the networks and the schedule of those of gps_continuous_action.py."""
 
-    preset: Literal["control", "mujoco"] = "control"  # type: ignore[assignment]
+    preset: Literal["control", "mujoco"] = "control"
     val_frequency: Count = 10_000
     val_size: Count = 20
     test_size: Count = 100
@@ -49,9 +49,10 @@ class _Args(maze_env.Args):
 
 
 PRESETS = {
-    "control": _Args(),
-    "mujoco": _Args(preset="mujoco", normalize_moves=5000, train_frequency=2, tau=1 - 0.99**2),
+    "control": {"total_timesteps": 100_000},
+    "mujoco": {"normalize_moves": 5000, "train_frequency": 2, "tau": 1 - 0.99**2},
 }
+_Args.use_presets(PRESETS, lambda env_id: "control")
 
 
 class _Held(gymnasium.Wrapper):
@@ -85,7 +86,7 @@ def _train(args: _Args) -> maze_env.Result:
     from stable_baselines3 import TD3
     from stable_baselines3.common import noise
 
-    args = maze_env.resolve(args, PRESETS)
+    args = maze_env.resolve(args, ours.make_env)
     env = maze_env.continuous(ours.make_env(args))
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)
@@ -105,7 +106,8 @@ def _train(args: _Args) -> maze_env.Result:
         policy_kwargs={"net_arch": list(args.layers), "optimizer_kwargs": {"fused": True}},
         device="auto" if args.cuda else "cpu",
     )
-    run = maze_env.Run(args, env, "TD3", _Greedy(model.actor_target, args.hold), ours.make_env)
+    policy = _Greedy(model.actor_target, args.hold)
+    run = maze_env.Run(args, env, "TD3", policy, ours.make_env, __file__)
     if 0 < (step := run.resume()) < run.total_timesteps:
         raise maze_env.UserError(f"this run cannot be resumed; delete {run.dir}")
     writer = SummaryWriter(run.dir)
@@ -120,6 +122,6 @@ def _train(args: _Args) -> maze_env.Result:
 
 
 if __name__ == "__main__":
-    with maze_env.short_errors():
-        preset, argv = maze_env.read_preset(PRESETS, None)
-        _train(tyro.cli(_Args, args=argv, default=preset))
+    preset, argv = _Args.for_flags(None)
+    with maze_env.short_errors(args := tyro.cli(_Args, args=argv, default=preset)):
+        _train(args)

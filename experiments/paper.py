@@ -12,10 +12,10 @@ from typing import Literal, NamedTuple
 import torch
 import tyro
 
-import maze_env
-from maze_env import Result, UserError
+from mazes import MAZES, UserError
 from protoseq import evaluate  # type: ignore[attr-defined]
-from protoseq.reports.results import without_episodes
+from protoseq.harness.process import short_errors
+from protoseq.reports.results import Result, export_results, read_results, without_episodes
 
 from . import sweep
 from ._pool import outside_pool
@@ -28,17 +28,18 @@ class _Experiment(NamedTuple):
     controls: bool = False
     flags: dict[str, str] = {}  # by environment, or by "label on environment"
     has_paper_preset: bool = True
-    first_moves: range = range(0)  # each run is replayed with its plans cut to these lengths
 
 
-_GPS, _BEST, _DQN_SEQ = "gps --use-gumbel", "gps --preset best", "dqn --explore-sequences"
+_GPS, _BEST, _DQN_SEQ = "gps --use-gumbel", "gps_plus --preset best", "dqn --explore-sequences"
 _PARTS = f"{_BEST} --exp-name parts --total-timesteps 150000"
 _SHORT = "--total-timesteps 50000 --val-frequency 10000"
 _SLIPPING = {"GPS": _GPS, "GPS+": _BEST, "DQN": "dqn", "TempoRL": "temporl"}
 _FIVE = {"GPS": _GPS, "GPS-D": "gps", "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"}
 _PLACES = "--observation places --total-timesteps 100000"
-_CLAIM = "8x8", "16x16", "16x16_corridors"
-_TILES = {"GPS+": "gps --preset tiles", "DQN": "dqn --preset tiles"}
+_EOS = "--total-timesteps 60000 --logit-scale 1 --no-discount-moves --no-mask-empty"
+_RELEASED = "experiments/_released_eos --use-gumbel"
+_AUTOREGRESSIVE = "experiments/_autoregressive --use-gumbel --decoder-path autoregressive.pt"
+_TILES = {"GPS+": "gps_plus --preset tiles", "DQN": "dqn --preset tiles"}
 _SMALL, _MEDIUM, _LARGE = (f"minigrid:MiniGrid-DoorKey-{n}x{n}-v0" for n in (5, 6, 8))
 _LONG = "--total-timesteps 300000 --val-frequency 25000 --val-size 20 --test-frequency 300000"
 _MINATAR = "--total-timesteps 500000 --val-frequency 50000 --test-frequency 500000"
@@ -52,24 +53,43 @@ _CONTINUOUS = {
 }
 
 
-def _on_the_image(updates: str) -> dict[str, str]:
-    """The first tenth of a run of the paper, so DQN's epsilon falls throughout."""
-    flags = f"--preset paper --total-timesteps 100000 {updates}"
-    dqn = f"--exploration-steps 100000 {flags}"
-    with_encodings = f"experiments/_dqn_encodings {dqn}"
-    return {"GPS": f"{_GPS} {flags}", "DQN": f"dqn {dqn}", "DQN with encodings": with_encodings}
+def _on_the_image(flags: str, *labels: str) -> dict[str, str]:
+    """DQN's epsilon falls over 100,000 moves, the first tenth of a run of the paper."""
+    dqn = "--exploration-steps 100000"
+    scripts = {"GPS": _GPS, "DQN": f"dqn {dqn}", "DQN-seq": f"{_DQN_SEQ} {dqn}"}
+    scripts["DQN with encodings"] = f"experiments/_dqn_encodings {dqn}"
+    flags = f"--preset paper --total-timesteps 100000 {flags}"
+    return {label: f"{scripts[label]} {flags}" for label in labels or scripts}
 
 
 _EXPERIMENTS = {
     "main": _Experiment(  # Tables 2 and 3, Appendix J
         _FIVE | {"GPS+": _BEST, "DQN-seq": _DQN_SEQ}, env_ids=("all",), controls=True
     ),
-    "claim": _Experiment(_on_the_image(""), _CLAIM),  # Table 2 at 100,000 moves; it needs a GPU
-    "image": _Experiment(  # the same with fewer and smaller updates, for a CPU
-        _on_the_image("--batch-size 64 --train-frequency 3"), _CLAIM[1:]
+    "unmarked": _Experiment(  # Table 2 at 100,000 moves, without the start's mark
+        _on_the_image("--observation unmarked --train-frequency 4"), ("16x16", "16x16_corridors")
     ),
-    "unmarked": _Experiment(
-        _on_the_image("--observation unmarked --train-frequency 4"), _CLAIM[1:]
+    "long": _Experiment(  # Table 2 at 500,000 moves
+        _on_the_image("--train-frequency 4 --total-timesteps 500000", "GPS", "DQN"), ("16x16",)
+    ),
+    "claim": _Experiment(_on_the_image("", "GPS"), ("16x16",)),  # the unchanged recipe
+    "image": _Experiment(  # the same with fewer and smaller updates
+        _on_the_image("--batch-size 64 --train-frequency 3", "GPS", "DQN", "DQN with encodings"),
+        ("16x16", "16x16_corridors"),
+    ),
+    "eos": _Experiment(
+        {"Our rule": f"{_GPS} {_EOS}", "The released rule": f"{_RELEASED} {_EOS}"},
+        env_ids=("16x16",),
+        has_paper_preset=False,
+    ),
+    "decoders": _Experiment(  # docs/decoders.md makes the autoregressive one
+        {
+            f"{kind}, {state}": f"{script} --total-timesteps 40000 --decoder-learning-rate {rate}"
+            for kind, script in [("MLP", _GPS), ("Autoregressive", _AUTOREGRESSIVE)]
+            for state, rate in [("frozen", 0), ("trained", 2e-4)]
+        },
+        env_ids=("16x16", "16x16_corridors"),
+        has_paper_preset=False,
     ),
     "places": _Experiment(
         {"GPS": f"{_GPS} {_PLACES}", "DQN": f"dqn {_PLACES}", "DQN-seq": f"{_DQN_SEQ} {_PLACES}"},
@@ -110,9 +130,8 @@ _EXPERIMENTS = {
     ),
     "table-12": _Experiment(  # Appendix I
         {f"{label}, 2000 tasks": f"{script} --train-size 2000" for label, script in _FIVE.items()},
-        env_ids=tuple(maze for maze in maze_env.MAZES if maze != "24x24_obstacles_25"),
+        env_ids=tuple(maze for maze in MAZES if maze != "24x24_obstacles_25"),
     ),
-    "best": _Experiment({"GPS+": _BEST}, env_ids=("all",), controls=True, has_paper_preset=False),
     "best-parts": _Experiment(
         {
             "GPS+": _PARTS,
@@ -125,9 +144,6 @@ _EXPERIMENTS = {
         },
         env_ids=("16x16_obstacles_25",),
         has_paper_preset=False,
-    ),
-    "lead": _Experiment(
-        {"GPS": _GPS, "DQN": "dqn", "DQN-seq": _DQN_SEQ}, env_ids=("all",), controls=True
     ),
     "unseen": _Experiment(
         {"GPS+": _BEST, "GPS": _GPS, "DQN": "dqn", "DQN-seq": _DQN_SEQ}
@@ -149,22 +165,14 @@ _EXPERIMENTS = {
         env_ids=("16x16", "16x16_corridors"),
         has_paper_preset=False,
     ),
-    "dial": _Experiment(
-        {f"slip {slip}": f"{_BEST} --slip {slip}" for slip in (0, 0.2)},
-        env_ids=("16x16_corridors",),
-        has_paper_preset=False,
-        first_moves=range(1, 11),
-    ),
     "control": _Experiment(
-        {"GPS+": _GPS, "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"},
+        {"GPS+": "gps_plus", "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"},
         env_ids=(
             *("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "FrozenLake-v1", "LunarLander-v3"),
-            *("minigrid:MiniGrid-Empty-8x8-v0", "minigrid:MiniGrid-DoorKey-5x5-v0", "Taxi-v4"),
+            "Taxi-v4",
         ),
         flags={
             "LunarLander-v3": "--total-timesteps 300000 --val-frequency 20000",
-            "minigrid:MiniGrid-Empty-8x8-v0": "--total-timesteps 50000",
-            "minigrid:MiniGrid-DoorKey-5x5-v0": "--total-timesteps 40000",
         },
         has_paper_preset=False,
     ),
@@ -176,14 +184,14 @@ _EXPERIMENTS = {
     ),
     "demonstrations": _Experiment(  # docs/decoders.md makes the decoders of this and the next
         {
-            "GPS+, demonstrations": "gps --preset tiles --decoder-path doorkey.pt",
+            "GPS+, demonstrations": "gps_plus --preset tiles --decoder-path doorkey.pt",
             "DQN-seq, demonstrations": f"{_DQN_SEQ} --preset tiles --decoder-path doorkey.pt",
         },
         env_ids=(_MEDIUM,),
         has_paper_preset=False,
     ),
     "transfer": _Experiment(
-        {"GPS+, own sequences": f"gps --preset tiles --decoder-path own.pt {_LONG}"},
+        {"GPS+, own sequences": f"gps_plus --preset tiles --decoder-path own.pt {_LONG}"},
         env_ids=(_MEDIUM, _LARGE),
         has_paper_preset=False,
     ),
@@ -192,7 +200,7 @@ _EXPERIMENTS = {
         env_ids=("MinAtar/Breakout-v1", "MinAtar/Freeway-v1"),
         flags={  # a game of Freeway lasts 2501 moves, and its score varies little
             "MinAtar/Breakout-v1": _MINATAR,
-            "MinAtar/Freeway-v1": f"{_MINATAR} --step-limit 2501 --val-size 5 --test-size 20",
+            "MinAtar/Freeway-v1": f"{_MINATAR} --val-size 5 --test-size 20",
         },
         has_paper_preset=False,
     ),
@@ -237,7 +245,7 @@ class Args(sweep.Args):
     name: tyro.conf.Positional[_Name]  # type: ignore[valid-type]
     """the experiment"""
     preset: Literal["fast", "paper"] = "fast"
-    """the scripts' preset; `paper` needs GPUs"""
+    """the scripts' preset; `paper` takes hours for each run"""
     export: Path | None = None
     """also save the results, in short, as NAME.runs.jsonl"""
     scripts: tyro.conf.Suppress[tuple[str, ...]] = ()
@@ -249,15 +257,12 @@ class Args(sweep.Args):
 
 def _results(label: str, folder: Path, experiment: _Experiment) -> list[Result]:
     """A run's result; and its replay without noise if it samples, or with noise if it does not."""
-    results: list[Result] = [maze_env.read_results(folder / "test.json")[0] | {"label": label}]
+    results: list[Result] = [read_results(folder / "test.json")[0] | {"label": label}]
     if experiment.controls:
         sampled = results[0]["args"].get("use_gumbel", False)
         control = evaluate.Args((), greedy=sampled, eval_epsilon=0 if sampled else 0.1)
         name = f"{label}, greedy" if sampled else f"{label}, ε 0.1"
         results.append(evaluate.replay(folder / "best.pt", control) | {"label": name})
-    for moves in experiment.first_moves:
-        cut = evaluate.replay(folder / "best.pt", evaluate.Args((), first_moves=moves))
-        results.append(cut | {"label": f"{label}, first {moves}"})
     results = [result | {"outside_pool": outside_pool(result)} for result in results]
     return list(map(without_episodes, results))
 
@@ -282,7 +287,7 @@ def _runs(args: Args) -> Iterator[tuple[str, sweep.Args]]:
 
 def main(args: Args) -> None:
     runs = list(_runs(args))
-    sweep._run_all([each for _, each in runs], args)
+    sweep.run_all([each for _, each in runs], args)
     if args.dry_run:
         return
 
@@ -296,10 +301,10 @@ def main(args: Args) -> None:
     for table in tables(results):
         print(table.render())
     if args.export:
-        print(f"Saved {maze_env.export_results(results, args.export)}", file=sys.stderr)
+        print(f"Saved {export_results(results, args.export)}", file=sys.stderr)
 
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # for ±, on Windows
-    with maze_env.short_errors():
+    with short_errors():
         main(tyro.cli(Args))

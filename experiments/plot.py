@@ -1,26 +1,20 @@
-"""The figures of the docs, from results/ and the shipped decoder."""
+"""Figures of runs, and those of the docs."""
 
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 import tyro
 from tyro.conf import Positional
 
-import maze_env
-from maze_env import UserError
-from protoseq import gps_pretrain_decoder as vae  # type: ignore[attr-defined]
+from mazes import MAZES, Maze, UserError, maze_settings, picture
+from protoseq.harness.process import short_errors
 from protoseq.reports import figures, statistics
 from protoseq.reports.comparison import compare
-
-from ._plot_findings import decisions, dial, difference, failures, lead, on_one_maze, slip
-from ._plot_tabular import tabular, worlds
-from ._pool import outside_pool, read
+from protoseq.reports.results import Result, curve, read_all
 
 _FIGURES, _RESULTS = Path("runs/figures"), Path("results")
 _MAIN = (_RESULTS / "main.runs.jsonl",)
-_ARROWS = "↑↓←→"
 _panels, _text = figures.panels, figures.literal
 
 
@@ -50,7 +44,7 @@ def curves(
         xlim: the ends of the horizontal axis, in thousands of moves
         ylim: the ends of the vertical axis; if None, those of the seeds' values
     """
-    found = compare(read(paths), methods, merge_versions)
+    found = compare(read_all(paths), methods, merge_versions)
     if not found.methods:
         raise UserError("these results are replays, which have no curves")
     runs = {
@@ -72,125 +66,145 @@ def mazes(out: Path = _FIGURES / "mazes.png") -> None:
     Args:
         out: the picture to write
     """
-    with _panels(out, len(maze_env.MAZES), 5, (2.1, 2.2)) as panels:
-        for name, axes in zip(maze_env.MAZES, panels):
-            maze = maze_env.Maze(name)
+    with _panels(out, len(MAZES), 5, (2.1, 2.2)) as panels:
+        for name, axes in zip(MAZES, panels):
+            maze = Maze(name)
             start, goal, _ = maze.splits["test"][0]
-            axes.imshow(maze_env.picture(maze.walls, start, goal, [start]))
+            axes.imshow(picture(maze.walls, start, goal, [start]))
             axes.set(title=name, xticks=[], yticks=[])
 
 
-def episodes(
-    paths: Positional[tuple[Path, ...]] = _MAIN,
-    env_id: str = "16x16_rooms",
-    out: Path = _FIGURES / "episodes.png",
+def difference(
+    paths: Positional[tuple[Path, ...]] = (_RESULTS / "reward.runs.jsonl",),
+    out: Path = _FIGURES / "difference.png",
+    methods: tuple[str, ...] = (),
 ) -> None:
-    """A maze's first test task, played by each method's first seed, with its decisions in orange.
+    """One method's validation ASR less another's, during training (Figures 4 and 6).
+
+    Args:
+        paths: exports, run folders, or folders above them
+        out: the picture to write
+        methods: the two methods; the second is subtracted from the first
+    """
+    found = compare(read_all(paths), methods)
+    if len(found.methods) != 2:
+        raise UserError(f"--methods must name two of {'; '.join(found.methods)}")
+    gaps = {}
+    for maze in found.mazes:
+        a, b = (
+            {run["seed"]: curve(run, "asr") for run in found.runs(maze, method)}
+            for method in found.methods
+        )
+        pairs = [(a[seed], b[seed]) for seed in a if seed in b]
+        curves = [curve for pair in pairs for curve in pair]
+        if pairs and (steps := sorted(set(curves[0]).intersection(*curves))):
+            gaps[maze] = steps, np.array([[x[s] - y[s] for s in steps] for x, y in pairs])
+    if not gaps:
+        raise UserError("the two methods have no maze and seed with an ASR in common")
+    title = f"{' less '.join(map(_text, found.methods))}, with its 95% interval{found.caveat}"
+    with _panels(out, len(gaps), 3, (3.7, 2.7), title) as panels:
+        for (maze, (steps, values)), axes in zip(gaps.items(), panels):
+            thousands = np.array(steps) / 1000
+            axes.axhline(0, color="0.6", linewidth=1)
+            axes.plot(thousands, values.mean(0))
+            axes.fill_between(thousands, *statistics.bounds(values, "t"), alpha=0.13)
+            axes.set(title=_text(maze), xlabel="Thousand moves", ylabel="Δ validation ASR")
+            axes.set(xlim=0, ylim=(-1, 1))
+
+
+def failures(
+    paths: Positional[tuple[Path, ...]] = (_RESULTS / "main.runs.jsonl",),
+    env_id: str = "16x16_obstacles_25",
+    out: Path = _FIGURES / "failures.png",
+) -> None:
+    """For each goal, the share of its test tasks that a method fails, over all seeds.
 
     Args:
         paths: exports, run folders, or folders above them
         env_id: the maze, or the map file, that the runs were trained on
         out: the picture to write
     """
-    found, seeds = on_one_maze(paths, env_id)
-    played = {method: runs[0] for method, runs in seeds.items()}
-    maze = maze_env.Maze(env_id)
-    if any("seed" in run["example"] for run in played.values()):
-        raise UserError("these runs slip or have wrappers; film one with evaluate.py --video")
-    with _panels(out, len(played), 4, (2.2, 2.4), found.caveat) as panels:
-        for (method, run), axes in zip(played.items(), panels):
-            start, goal, distance, success, plans = map(
-                run["example"].get, ("start", "goal", "distance", "success", "plans")
-            )
-            episode = maze_env.Episode(maze_env.Task(start, goal, distance), success, plans, 0)
-            *_, last = maze_env.frames(maze, episode)
-            axes.imshow(last)
-            outcome = f"{sum(map(len, plans))} moves" if success else "failed"
+    found, name = compare(read_all(paths)), Path(env_id).name
+    played = {method: runs for method in found.methods if (runs := found.runs(name, method))}
+    if not played or "per" not in found.on(name)[0]:
+        raise UserError(f"there is no run on {name}; --env-id can be {', '.join(found.mazes)}")
+    with _panels(out, len(played), 4, (2.4, 2.5), found.caveat) as panels:
+        for (method, runs), axes in zip(played.items(), panels):
+            maze = Maze(env_id, **maze_settings(runs[0]["args"]))
+            if maze.hashes()["maze_hash"] != runs[0]["maze_hash"]:
+                raise UserError(f"{method} was tested on other tasks than {env_id} has now")
+            axes.imshow(maze.walls, cmap="Greys", vmax=2)
+            shown = axes.imshow(_failed_share(maze, runs), cmap="YlOrRd", vmin=0, vmax=1)
             axes.set(title=_text(method), xticks=[], yticks=[])
-            axes.set_xlabel(f"{len(plans)} decisions, {outcome}")
+        axes.figure.colorbar(shown, ax=panels, label="Share of the goal's tasks failed", shrink=0.7)
 
 
-def latent(unseen: str = "11311", out: Path = _FIGURES / "latent.png") -> None:
-    """A t-SNE of the pool's embeddings, and of one sequence outside it (Figure 5).
-
-    Args:
-        unseen: the sequence, as digits: 0 up, 1 down, 2 left, 3 right
-        out: the picture to write
-    """
-    try:
-        from sklearn.manifold import TSNE
-    except ImportError:
-        raise UserError("the t-SNE needs: pip install scikit-learn") from None
-    file = maze_env.load(maze_env.DECODER_PATH, "decoder")
-    pool = file["pool"].tolist()
-    length = len(pool[0])
-    if not 0 < len(unseen) <= length or set(unseen) - set("0123"):
-        raise UserError(f"--unseen takes 1 to {length} digits from 0 to 3, not {unseen!r}")
-    tokens = [*map(int, unseen), *[vae.EOS] * (length - len(unseen))]
-    if tokens in pool:
-        raise UserError(f"{unseen} is in the pool; an unseen sequence turns twice, or turns back")
-
-    sequences = torch.tensor([*pool, tokens])
-    encoder = vae.make_encoder(file["args"]["latent_size"], length, vae.TOKENS)
-    encoder.load_state_dict(file["encoder"])
-    means = encoder(F.one_hot(sequences, vae.TOKENS).float()).chunk(2, dim=1)[0].detach()
-    nearest = (means[:-1] - means[-1]).norm(dim=1).argsort()[:3].tolist()
-    points = TSNE(random_state=0).fit_transform(means.numpy())
-
-    def arrows(*rows: int) -> str:
-        moves = [[move for move in sequences[row] if move != vae.EOS] for row in rows]
-        return ",  ".join("".join(_ARROWS[move] for move in each) for each in moves)
-
-    with _panels(out, 1, 1, (7, 5.2)) as [axes]:
-        dots = axes.scatter(*points[:-1].T, c=(sequences[:-1] != vae.EOS).sum(1), s=22)
-        axes.scatter(*points[-1], c="red", marker="*", s=220, label=f"Unseen: {arrows(-1)}")
-        label = f"Nearest in the latent space: {arrows(*nearest)}"
-        axes.scatter(*points[nearest].T, fc="none", ec="red", s=90, label=label)
-        axes.figure.colorbar(dots, label="Moves")
-        axes.set(title="The decoder's latent space (t-SNE)", xticks=[], yticks=[])
+def _failed_share(maze: Maze, runs: list[Result]) -> np.ndarray:
+    """By cell; NaN where no test task has its goal."""
+    tried, failed = np.zeros((2, *maze.walls.shape))
+    for run in runs:
+        for task, success in zip(sorted(maze.splits["test"]), run["successes"], strict=True):
+            tried[task.goal] += 1
+            failed[task.goal] += success == "0"
+    return failed / np.where(tried, tried, np.nan)
 
 
-def novelty(
-    paths: Positional[tuple[Path, ...]] = _MAIN, out: Path = _FIGURES / "novelty.png"
+def decisions(
+    paths: Positional[tuple[Path, ...]] = (
+        _RESULTS / "mujoco.runs.jsonl",
+        _RESULTS / "hopper.runs.jsonl",
+    ),
+    env_id: str = "Hopper-v5",
+    out: Path = _FIGURES / "decisions.png",
 ) -> None:
-    """The share of generated sequences outside the decoder's pool, a dot per seed (Section 5).
+    """Test return against the decisions that it takes, a dot per seed.
 
     Args:
         paths: exports, run folders, or folders above them
+        env_id: the environment that the runs were trained on
         out: the picture to write
     """
-    found, dots = compare(read(paths)), {}
-    for method in found.methods + found.controls:
-        runs = [(row, run) for row, m in enumerate(found.mazes) for run in found.runs(m, method)]
-        shares = [(outside_pool(run), row) for row, run in runs if "latent_size" in run["args"]]
-        if known := [dot for dot in shares if dot[0] is not None]:
-            dots[method] = known
-    if not dots:
-        raise UserError("these results hold no sequences of GPS")
-    with _panels(out, 1, 1, (7.5, 1 + 0.4 * len(found.mazes)), found.caveat) as [axes]:
-        for place, (method, known) in enumerate(dots.items(), 1):
-            share, row = np.array(known).T
-            axes.scatter(share, row + place / (len(dots) + 1) - 0.5, s=14, label=_text(method))
-        for border in range(1, len(found.mazes)):
-            axes.axhline(border - 0.5, color="0.9")
-        axes.set_yticks(range(len(found.mazes)), map(_text, found.mazes))
-        axes.set(xlabel="Share of test sequences outside the pool")
-        axes.invert_yaxis()
+    found = compare(read_all(paths))
+    if env_id not in found.mazes:
+        raise UserError(f"there is no run on {env_id}; --env-id can be {', '.join(found.mazes)}")
+    with _panels(out, 1, 1, (6, 3.6), _text(env_id) + found.caveat) as [axes]:
+        for method in found.methods:
+            if runs := found.runs(env_id, method):
+                points = [(100 / run["moves_per_decision"], run["return"]) for run in runs]
+                axes.scatter(*np.transpose(points), label=_text(method))
+        axes.set(xlabel="Decisions per 100 moves", ylabel="Test return", xlim=(0, 105))
 
 
-_BY_THEMSELVES = (
-    mazes,
-    episodes,
-    novelty,
-    failures,
-    lead,
-    slip,
-    dial,
-    tabular,
-    worlds,
-    latent,
-    decisions,
-)
+def tabular(
+    path: Positional[Path] = _RESULTS / "tabular_curves.npz",
+    out: Path = _FIGURES / "tabular.png",
+    score: Literal["return", "decisions"] = "return",
+) -> None:
+    """Tabular Q-learning and TempoRL: the greedy episodes, over seeds and growing windows.
+
+    Args:
+        path: the curves.npz of a run of temporl_tabular.py
+        out: the picture to write
+        score: the return (Figure 3a) or the number of decisions (Figure 3b)
+    """
+    settings: dict[str, dict[int, np.ndarray]] = {}
+    try:
+        for name, (returns, decisions) in np.load(path).items():
+            world, schedule, skip = name.split("_")
+            curve = returns if score == "return" else decisions
+            settings.setdefault(f"{world}, {schedule} ε", {})[int(skip)] = curve
+    except (ValueError, AttributeError, EOFError):
+        raise UserError(f"{path} is not a curves.npz of temporl_tabular.py") from None
+    with _panels(out, len(settings), 3, (3.7, 2.4)) as panels:
+        for (title, by_skip), axes in zip(settings.items(), panels):
+            for skip, curve in by_skip.items():
+                ends = np.unique(np.geomspace(1, len(curve), 50).round().astype(int))
+                means = [part.mean() for part in np.split(curve, ends[:-1])]
+                axes.semilogx(
+                    ends, means, label=f"TempoRL, up to {skip}" if skip > 1 else "Q-learning"
+                )
+            limits = (-1.05, 1.05) if score == "return" else (0, 105)
+            axes.set(title=title, xlabel="Episodes", ylabel=score.capitalize(), ylim=limits)
 
 
 def everything(out: Path = _FIGURES) -> None:
@@ -199,25 +213,16 @@ def everything(out: Path = _FIGURES) -> None:
     Args:
         out: the folder for the pictures
     """
-    for name in ("main", "places", "hindsight", "replay", "train-size"):
+    for name in "main", "hindsight", "replay":
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png")
-    for name in ("image", "control", "mujoco"):
+    for name in "unmarked", "control", "mujoco":
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png", interval="se")
-    curves(
-        (_RESULTS / "best-parts.runs.jsonl",), out / "best-parts.png", "train/asr", interval="se"
-    )
-    curves((_RESULTS / "unseen.runs.jsonl",), out / "unseen.png", "asr", interval="se")
-    for name, two in (
-        ("actor-size", ("512-128-32", "512-32")),
-        ("reward", ("Max-level", "Map-size")),
-    ):
-        difference((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png", two)
-    tabular(out=out / "tabular-decisions.png", score="decisions")
-    for draw in _BY_THEMSELVES:
+    for draw in mazes, failures, tabular, decisions:
         draw(out=out / f"{draw.__name__}.png")
 
 
 if __name__ == "__main__":
-    with maze_env.short_errors():
-        commands = {draw.__name__: draw for draw in (curves, difference, *_BY_THEMSELVES)}
-        tyro.extras.subcommand_cli_from_dict({"all": everything} | commands)
+    with short_errors():
+        draws = curves, difference, failures, decisions, mazes, tabular
+        commands = {"all": everything} | {draw.__name__: draw for draw in draws}
+        tyro.extras.subcommand_cli_from_dict(commands)  # type: ignore[arg-type]

@@ -17,21 +17,14 @@ from typing import Literal
 import tyro
 from tqdm import tqdm
 
-import maze_env
-from maze_env import Count, Natural, UserError
+from mazes import MAZES, UserError, digest, note
+from protoseq.harness.flags import Count, Natural, check_ranges
+from protoseq.harness.process import shell_line, short_errors
 
-from ._jobs import Job, maze_hash
+from ._jobs import Job, maze_hash, stored_run
 from ._launchers import on_cores, on_submitit, signals_interrupt
 
-_TEXT_FLAGS = {
-    "exp-name",
-    "tasks",
-    "wall-symbols",
-    "decoder-path",
-    "weights-from",
-    "wandb-project-name",
-    "wandb-entity",
-}
+_TEXT_FLAGS = "exp-name", "wall-symbols", "wandb-project-name", "wandb-entity"
 
 
 @dataclass
@@ -53,7 +46,7 @@ class Args:
     num_threads: Count = 1
     """CPU threads per run"""
     workers: Count | None = None
-    """runs at a time; if None, as many as the cores allow, or 256 on Slurm"""
+    """runs at a time; if None, as many as the cores allow, four for each GPU, or 256 on Slurm"""
     launcher: Literal["cores", "slurm", "submitit-local"] = "cores"
     """where to run; submitit-local tries the Slurm path on this machine, with all runs at once"""
     partition: str | None = None
@@ -67,49 +60,40 @@ class Args:
     dry_run: bool = False
     """print the commands that are left to run, and run nothing"""
     stale: Literal["stop", "redo", "keep"] = "stop"
-    """what to do about runs whose script, map or decoder has been edited since"""
+    """what to do about runs whose script, environment, map or decoder has been edited since"""
+
+
+def _split(text: str, separators: str) -> list[str]:
+    """As a shell does, but a backslash is a letter, as in Windows' paths."""
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace, lexer.whitespace_split = separators, True
+    lexer.escape = lexer.commenters = ""
+    try:
+        return [word.strip() for word in lexer]
+    except ValueError as error:
+        raise UserError(f"cannot read {text!r}: {error}; put quotes around that value") from error
 
 
 def _choices(entry: str) -> list[list[str]]:
     """'tau=0.1,0.2' is [['--tau', '0.1'], ['--tau', '0.2']]."""
     name, _, text = entry.partition("=")
-    name, values = name.strip(" -").replace("_", "-"), [value.strip() for value in _values(text)]
-    if not name or not all(values):
+    name, values = name.strip(" -").replace("_", "-"), _split(text, ",")
+    if not name or not values or not all(values):
         raise UserError(f"--grid takes flag=value,value,..., not {entry!r}")
-    switches = {"true": [f"--{name}"], "false": [f"--no-{name}"]}
-    if name in _TEXT_FLAGS:
-        switches = {}
-    return [switches.get(value.lower()) or [f"--{name}", *_value(name, value)] for value in values]
+    return [_flag(name, value) for value in values]
 
 
-def _values(text: str) -> list[str]:
-    """Split at commas, but not inside brackets or a value in quotes."""
-    piece = r"""(?:(?<![^ ,=])(?:"[^"]*"|'[^']*')|\[[^]]*]|\{[^}]*}|\([^)]*\)|[^,])*"""
-    return re.findall(rf"(?:^|,)({piece})", text)
-
-
-def _value(name: str, text: str) -> list[str]:
-    """A value is one word as it was typed, unless it is a list of numbers, or of name=value."""
-    if re.fullmatch(r"""("[^"]*"|'[^']*')(\s+("[^"]*"|'[^']*'))*""", text):
-        return _words(text)
-    if name == "env-kwargs" and not text.startswith("{"):
-        return re.split(r"\s+(?=\w+=)", text)
-    are_numbers = all(re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", word) for word in text.split())
-    return text.split() if are_numbers and name not in _TEXT_FLAGS else [text]
-
-
-def _words(text: str) -> list[str]:
-    """Split at spaces, but keep a file's path whole, and its backslashes."""
-    lexer = shlex.shlex(text, posix=True)
-    lexer.whitespace_split, lexer.escape, lexer.commenters = True, "", ""
-    try:
-        return [text] if os.path.exists(text) else list(lexer)
-    except ValueError as error:
-        raise UserError(f"cannot read {text!r}: {error}") from error
+def _flag(name: str, value: str) -> list[str]:
+    """A value is one word, unless it is a switch, or a list of numbers or of name=value."""
+    if name not in _TEXT_FLAGS and value.lower() in ("true", "false"):
+        return [f"--{name}" if value.lower() == "true" else f"--no-{name}"]
+    if name not in _TEXT_FLAGS and re.fullmatch(r"[-+\d.e ]+", value):
+        return [f"--{name}", *value.split()]
+    return [f"--{name}", *(re.split(r"\s+(?=\w+=)", value) if name == "env-kwargs" else [value])]
 
 
 def _job(script: str, env_id: str, seed: int, values: list[str], args: Args) -> Job:
-    name, *flags = _words(script) or [""]
+    name, *flags = [script] if os.path.exists(script) else _split(script, " \t") or [""]
     shipped = Path(__file__).parents[1] / f"{name.removesuffix('.py')}.py"
     path = next(
         (path for path in (Path(name), Path(f"{name}.py"), shipped) if path.is_file()), None
@@ -129,13 +113,21 @@ def _job(script: str, env_id: str, seed: int, values: list[str], args: Args) -> 
         except ValueError:
             raise UserError(f"total-timesteps must be a number, not {named[at + 1]!r}") from None
         del named[at : at + 2]
-    title = re.sub(r"[^\w.]+", "-", " ".join([f"{Path(env_id).stem}__{path.stem}", *named]))
-    unique = maze_env.digest(repr([env_id, name.removesuffix(".py"), named]).encode())[:6]
-    folder = args.out / f"{title[:120]}__{unique}__{seed}"
+    folder = args.out / _folder(env_id, name, named, seed)
+    before = args.out / _folder(env_id, name.replace("gps_plus", "gps"), named, seed)
+    if not folder.exists() and stored_run(before).get("script") == path.name:
+        folder = before  # a run of GPS+, from when gps.py held that too
 
     command = [sys.executable, str(path), *flags, "--env-id", env_id, "--seed", str(seed)]
     command += ["--num-threads", str(args.num_threads), "--run-dir", str(folder)]
-    return Job(command, folder, steps, args.keep_resume)
+    was_kept = (folder / "test.json").exists() and (folder / "resume.pt").exists()
+    return Job(command, folder, steps, args.keep_resume or was_kept)
+
+
+def _folder(env_id: str, script: str, flags: list[str], seed: int) -> str:
+    script = script.removesuffix(".py")
+    title = re.sub(r"[^\w.]+", "-", " ".join([f"{Path(env_id).stem}__{Path(script).name}", *flags]))
+    return f"{title[:120]}__{digest(repr([env_id, script, flags]).encode())[:6]}__{seed}"
 
 
 def _flag_and_value(word: str) -> list[str]:
@@ -146,9 +138,7 @@ def _flag_and_value(word: str) -> list[str]:
 
 
 def _jobs(args: Args) -> list[Job]:
-    mazes = [
-        name for each in args.env_ids for name in (maze_env.MAZES if each == "all" else [each])
-    ]
+    mazes = [name for each in args.env_ids for name in (MAZES if each == "all" else [each])]
     grid = [sum(choice, []) for choice in itertools.product(*map(_choices, args.grid))]
     jobs: dict[Path, Job] = {}
     for seed, maze, script, values in itertools.product(args.seeds, mazes, args.scripts, grid):
@@ -168,12 +158,12 @@ def _settle_stale(jobs: list[Job], args: Args) -> list[Job]:
     maze_hash.cache_clear()  # the maps may have changed since the last sweep
     stale = [(job, files) for job in jobs if (files := job.edited())]
     for job, files in stale:
-        maze_env.note(f"{job.folder} is stale: {' and '.join(files)} changed since")
+        note(f"{job.folder} is stale: {' and '.join(files)} changed since")
     if stale and args.stale == "stop":
         advice = "add --stale redo to run them again, or --stale keep to leave them as they are"
         if not args.dry_run:
             raise UserError(f"{len(stale)} runs are stale; {advice}")
-        maze_env.note(advice)
+        note(advice)
     return [job for job, _ in stale] if args.stale == "redo" else []
 
 
@@ -183,29 +173,26 @@ def _set_aside(job: Job, out: Path) -> None:
     aside.mkdir(exist_ok=True)
     places = (aside / f"{job.folder.name}__{number}" for number in itertools.count(1))
     place = shutil.move(job.folder, next(place for place in places if not place.exists()))
-    maze_env.note(f"moved {job.folder} to {place}")
+    note(f"moved {job.folder} to {place}")
 
 
 def main(args: Args) -> None:
-    _run_all([args], args)
+    run_all([args], args)
 
 
-def _run_all(sweeps: list[Args], args: Args) -> None:
+def run_all(sweeps: list[Args], args: Args) -> None:
     """The runs of several sweeps as one, seed by seed, in the way that `args` say."""
-    maze_env.check_ranges(args)
+    check_ranges(args)
     each_seed = [replace(each, seeds=(seed,)) for seed in args.seeds for each in sweeps]
     jobs = list({job.folder: job for each in each_seed for job in _jobs(each)}.values())
     redo = _settle_stale(jobs, args)
     left = [job for job in jobs if job in redo or not job.finished()]
     print(f"{len(jobs)} runs in {args.out}: {len(jobs) - len(left)} finished, {len(left)} to run")
     if args.dry_run:
-        print(*(maze_env.shell_line(job.command) for job in left), sep="\n")
+        print(*(shell_line(job.command) for job in left), sep="\n")
         return
     for job in redo:
         _set_aside(job, args.out)
-    for job in jobs:
-        if job.finished():
-            job.tidy()
 
     failed = []
     if left:
@@ -215,12 +202,12 @@ def _run_all(sweeps: list[Args], args: Args) -> None:
     for job in failed:
         log = job.folder / "log.txt"
         tail = log.read_text(errors="replace").splitlines()[-5:] if log.exists() else []
-        print(f"\nFailed: {maze_env.shell_line(job.command)}", file=sys.stderr)
+        print(f"\nFailed: {shell_line(job.command)}", file=sys.stderr)
         print(f"Log: {log if tail else args.out / 'submitit'}", *tail, sep="\n  ", file=sys.stderr)
     if failed:
         raise UserError(f"{len(failed)} of {len(jobs)} runs failed; the same command retries them")
 
 
 if __name__ == "__main__":
-    with maze_env.short_errors():
+    with short_errors():
         main(tyro.cli(Args))

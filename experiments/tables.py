@@ -9,15 +9,16 @@ from statistics import fmean
 
 import tyro
 
-import maze_env
-from maze_env import Result, Table
+from mazes import MAZES
+from protoseq.harness.process import short_errors
 from protoseq.reports import pairs, scores, statistics
 from protoseq.reports.comparison import Comparison, compare
-from protoseq.reports.results import curve
+from protoseq.reports.results import Result, curve, read_all
 from protoseq.reports.scores import cell, mean
+from protoseq.reports.tables import Style, Table
 
 from ._findings import MAZE_SCORES, findings
-from ._pool import outside_pool, random_floor, read
+from ._pool import random_floor
 from ._published import PUBLISHED
 
 
@@ -27,7 +28,7 @@ class Args:
 
     paths: tyro.conf.Positional[tuple[Path, ...]] = (Path("results/main.runs.jsonl"),)
     """exports, run folders, or folders above them"""
-    format: maze_env.Style = "markdown"
+    format: Style = "markdown"
     """how the tables are printed"""
 
 
@@ -44,7 +45,7 @@ def tables(results: list[Result]) -> list[Table]:
 
 def _return_tables(found: Comparison) -> list[Table]:
     def number(value: float) -> str:
-        return f"{value:.2f}" if abs(value) < 10 else f"{value:.1f}"
+        return f"{value:.{statistics.decimals(value, 1)}f}"
 
     def returns(*key: str) -> str:
         average = fmean(run["return"] for run in found.runs(*key))
@@ -75,7 +76,7 @@ def _maze_tables(found: Comparison) -> list[Table]:
         return cell([{"asr": fmean(c.values()) if c else None} for c in curves], "asr")
 
     def novelty(*key: str) -> str:
-        shares = list(map(outside_pool, found.runs(*key)))
+        shares = [run.get("outside_pool") for run in found.runs(*key)]
         return statistics.mean_and_interval(shares, 2, share=True)
 
     def wins(maze: str, method: str) -> str:
@@ -88,7 +89,7 @@ def _maze_tables(found: Comparison) -> list[Table]:
     overview = table("Test ASR", methods, partial(score, mean, "asr"))
     overview.header.append("Random")
     for maze, row in zip(found.mazes, overview.rows):
-        row.append(f"{random_floor(maze):.2f}" if maze in maze_env.MAZES else "–")
+        row.append(f"{random_floor(maze):.2f}" if maze in MAZES else "–")
     return [
         overview,
         *(
@@ -104,11 +105,11 @@ def _maze_tables(found: Comparison) -> list[Table]:
 
 
 def main(args: Args) -> None:
-    for table in tables(read(args.paths)):
+    for table in tables(read_all(args.paths)):
         print(table.render(args.format))
 
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # for ±, on Windows
-    with maze_env.short_errors():
+    with short_errors():
         main(tyro.cli(Args))

@@ -4,7 +4,7 @@ import ast
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache, cached_property, partial, reduce
 from itertools import islice, takewhile
 from operator import getitem
@@ -25,7 +25,8 @@ from mazes import UserError, note
 from . import settings, spaces, video
 from .environments import on_screen, random_moves
 from .files import load_results
-from .flags import default_of, stored_fields
+from .flags import EnvArgs, MazeArgs, default_of, stored_fields
+from .identity import make_header
 from .process import own_randomness
 from .scoring import Played, way_of_scoring
 from .spaces import MASK, Converted
@@ -116,7 +117,7 @@ def stored_args(
 
 
 class _OwnObservations(Ours):
-    """Gives the observations from before their conversion; with the mask, if that is not in them."""
+    """Gives the observations from before their conversion, and any mask beside them."""
 
     def __init__(self, env: gymnasium.Env, layer: Converted) -> None:
         super().__init__(env)
@@ -312,7 +313,14 @@ def score_function(agent: Agent, function: Callable[[Any], Any]) -> dict[str, An
 
     play = partial(agent._scoring.play_by, new_env=agent.make_env, width=1)  # it may have a memory
     with own_randomness():
-        return _result(agent, play(decide, agent._scoring.episodes("test")))
+        result = _result(agent, play(decide, agent._scoring.episodes("test")))
+    header = make_header(
+        agent.args, agent._env, agent._script.make_env, getattr(agent._script, "__file__", None)
+    )
+    own = {each.name for kind in (MazeArgs, EnvArgs) for each in fields(kind)} - {"exp_name"}
+    flags = {name: value for name, value in header["args"].items() if name in own}
+    problem = {key: header[key] for key in ("env_id", "env_hash", "exact_kwargs", "actions")}
+    return result | problem | {"args": flags, "defaults": {}}
 
 
 def film(agent: Agent, path: Path, pair: Any, split: str, greedy: bool, epsilon: float) -> None:
@@ -322,7 +330,7 @@ def film(agent: Agent, path: Path, pair: Any, split: str, greedy: bool, epsilon:
         raise UserError(f"--start and --goal are for mazes, not for {agent.args.env_id}")
     episodes = scoring.episodes(split)
     if pair := pair or (maze and maze.marked):
-        episodes = [Played(0, *mazes.Maze(maze.walls, tasks=[pair]).splits["test"])]
+        episodes = [Played(0, mazes.Maze(maze.walls, tasks=[pair]).splits["test"][0])]
     video.check_filming(agent._new_env, episodes[0])
     played = scoring.play(agent._greedy if greedy else agent.policy, episodes, epsilon)
     video.write_gif(path, agent._new_env, played)

@@ -52,9 +52,8 @@ def load_decoder(args: Any, env: gymnasium.Env) -> Decoder:
         if length not in (usual, stated := decoder.settings["sequence_length"]):
             raise UserError(f"{path} is a decoder for --sequence-length {stated}, not {length}")
         return decoder
-    if args.run_dir and own.exists():
-        if (decoder := _read(own, actions)).settings["sequence_length"] == length:
-            return decoder
+    if args.run_dir and own.exists() and len(_read(own, actions).pool[0]) == length:
+        return _read(own, actions)
     if length == 10 and (shipped := DECODER_PATH.with_stem(name)).exists():
         return _read(shipped, actions)._replace(trained_for_run=b"")
     return _cached(name, actions, length)

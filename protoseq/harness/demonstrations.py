@@ -6,7 +6,7 @@ import json
 import math
 import re
 import zipfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -67,7 +67,7 @@ def _count(actions: Actions) -> int:
 def _actions_of(env_id: str, env_kwargs: dict) -> Actions:
     if mazes.is_maze(env_id) or env_id.endswith("RandomMaze-v0"):
         return _MOVES
-    with bare_env(env_id, env_kwargs) as env:
+    with closing(bare_env(env_id, env_kwargs)) as env:
         return signature(env.action_space)
 
 
@@ -166,7 +166,7 @@ def _nested(path: Path, content: Any) -> Episodes:
 def _table(path: Path, text: str, alone: bool) -> Episodes:
     """An episode on each line; or a move on each, below a header with `episode` and `action`."""
     separator = next((each for each in ";\t,|" if each in re.sub(r"(?m)#.*", "", text)), " ")
-    rows = {}
+    rows: dict[str, list[str]] = {}
     for number, line in enumerate(text.splitlines(), 1):
         is_header = not rows and re.fullmatch(r"(?i)#\s*episode\w*\W+actions?\s*", line)
         line = line.lstrip("# ") if is_header else line.partition("#")[0].strip(" ")

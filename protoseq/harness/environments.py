@@ -9,7 +9,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from copy import deepcopy
 from dataclasses import replace
 from importlib.metadata import entry_points
@@ -307,7 +307,7 @@ def try_copies(name: str, new_env: NewEnv) -> Copies:
             return _trace(env, **how)
 
     def first_sight(seed: int) -> bytes:
-        with another() as env:
+        with closing(another()) as env:
             return np.asarray(env.reset(seed=seed)[0]).tobytes()
 
     with own_randomness(), another() as env:

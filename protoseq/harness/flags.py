@@ -22,6 +22,7 @@ from mazes import UserError
 BOOKKEEPING = {"run_dir", "cuda", "cuda_graphs", "num_threads", "torch_deterministic"}
 BOOKKEEPING |= {"capture_video", "save_seconds", "track", "wandb_project_name", "wandb_entity"}
 BOOKKEEPING |= {"env_id", "tasks", "decoder_path", "wall_symbols", "weights_from", "info_keywords"}
+_FIRST = "env_id", "use_gumbel", "price", "seed", "total_timesteps", "run_dir", "capture_video"
 
 # --- Numbers that know their range ---
 
@@ -223,10 +224,8 @@ class RunArgs(metaclass=_FromPreset):
             # The process is about to exit, and `--help | head` should end without a traceback.
             if sys.platform != "win32" and {"-h", "--help"} & set(sys.orig_argv):
                 signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-            first = "env_id use_gumbel preset seed total_timesteps run_dir capture_video".split()
-            first = [name for name in first if hasattr(cls, name)]
-            first = [flag(name) for name in first if name != "preset" or cls.presets]
-            print(f"The flags to begin with: {', '.join(first)}\n")
+            first = [name for name in _FIRST if hasattr(cls, name)] + ["preset"] * bool(cls.presets)
+            print(f"The flags to begin with: {', '.join(map(flag, first))}\n")
         return defaults, argv
 
 

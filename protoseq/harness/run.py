@@ -62,8 +62,8 @@ class Run:
         self._check()
 
         device = next(policy.parameters()).device.type
-        self._header = {"algorithm": algorithm, "device": device} | self._scoring.fingerprints()
-        self._header |= make_header(args, env, make_env, script)
+        self._header = make_header(args, env, make_env, script) | self._scoring.fingerprints()
+        self._header |= {"algorithm": algorithm, "device": device}
         names = Path(args.env_id).stem, self._header["args"]["exp_name"], args.seed
         self.dir = Path(args.run_dir) if args.run_dir else files.new_run_dir(*names)
         self._header["args"]["run_dir"] = str(self.dir)
@@ -91,7 +91,7 @@ class Run:
         if copies.differ:
             raise UserError(
                 f"each copy of {args.env_id} is another environment, so it would be scored on "
-                "others than it is trained on; fix what it draws with --env-kwargs, or draw in reset"
+                "others than it is trained on; fix its draw with --env-kwargs, or draw in reset"
             )
         if args.weights_from:
             self._source = read_source(args.weights_from)

@@ -155,7 +155,7 @@ class BySeeds:
     def play_by(
         self, decide: Decide, episodes: list[Played], new_env: NewEnv, width: int
     ) -> list[Played]:
-        """Where episodes repeat, each gets a new environment, so that none carries anything over."""
+        """Where episodes repeat, each gets a new environment, so that nothing carries over."""
         with ExitStack() as stack:
             for first in range(0, len(episodes), width):
                 some = episodes[first : first + width]

@@ -5,7 +5,7 @@ from 0 and pads with EOS, their number; the combinations of a MultiDiscrete or M
 one action each. It gives continuous actions as flat vectors within ±1, and pads with NaN.
 
 An *interface* says in plain values how that is done for one environment. It is measured once, when
-a run begins, and the run's checkpoints hold it, so a network's inputs and outputs keep their meaning.
+a run begins, and its checkpoints hold it, so a network's inputs and outputs keep their meaning.
 """
 
 import math
@@ -41,7 +41,7 @@ def signature(space: Any) -> dict[str, list]:
     sizes = np.full(space.shape, 2) if isinstance(space, MultiBinary) else sizes
     starts = np.zeros_like(sizes) + getattr(space, "start", 0)
     lists = {"sizes": np.ravel(sizes).tolist(), "starts": np.ravel(starts).tolist()}
-    return {"shape": list(space.shape), **lists}
+    return {"shape": list(space.shape or ()), **lists}
 
 
 def policy_space(space: Space) -> Any:
@@ -193,7 +193,7 @@ def _as_vector(space: Box, seen: np.ndarray | None) -> dict[str, Any]:
 
 def measure(env: gymnasium.Env, axes: str, seen: list | None, masked: bool) -> Interface:
     """`seen` has the observations of a trial. Without one, the declared bounds are trusted."""
-    everything, parts = dict(parts_of(env.observation_space)), []
+    everything, parts = dict(parts_of(env.observation_space)), list[dict[str, Any]]()
     is_minigrid = ("mission",) in everything
     for path, space in everything.items():
         values = seen and [reduce(getitem, path, obs) for obs in seen]
@@ -251,7 +251,7 @@ def _converter(part: dict[str, Any], space: Any, alone: bool) -> Callable[[Any],
     if part["kind"] == "one-hot":
         return lambda value: np.array(spaces.flatten(space, value), np.uint8)
     if part["kind"] == "bits":
-        return lambda value: np.ravel(value).astype(np.uint8)
+        return lambda value: np.array(value, np.uint8).ravel()
     if part["kind"] == "minigrid":  # its codes of object, colour and state get one-hot
         one_hot, starts = np.eye(21, dtype=np.uint8), [0, 11, 17]
         return lambda codes: one_hot[codes.astype(int) + starts].sum(2, dtype=np.uint8).ravel()
@@ -267,7 +267,7 @@ def _converter(part: dict[str, Any], space: Any, alone: bool) -> Callable[[Any],
             )
         value = np.moveaxis(value, -1, -3) if part["channels_last"] else value
         kind = np.uint8 if part["bytes"] else np.float32
-        array = np.array(value, kind, order="C").reshape(-1, *part["sides"])
+        array: Any = np.array(value, kind, order="C").reshape(-1, *part["sides"])
         stays = part["divisor"] == 1 or (alone and part["bytes"])  # then `scale_pixels` divides
         return array if stays else array / np.float32(part["divisor"])
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from mazes import UserError
 from protoseq.harness.files import replacing
+from protoseq.harness.scoring import INFO
 
 from .results import Result, curve
-from .scores import SCORES
+from .scores import score as score_named
 from .statistics import Interval, bounds
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
@@ -74,7 +75,7 @@ def _logged(run: Result, tag: str) -> dict[int, float]:
     """From the run's history; or from the TensorBoard log beside its test.json."""
     split, _, name = tag.partition("/")
     if split in _SPLITS:
-        return curve(run, name, split)
+        return curve(run, INFO + name, split) or curve(run, name.lower(), split)
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     if Path(run["source"]).name != "test.json":
@@ -90,7 +91,7 @@ def band(runs: list[Result], tag: str, interval: Interval = "t") -> tuple[np.nda
     steps = sorted(set(seeds[0]).intersection(*seeds))
     values = np.array([[each[step] for step in steps] for each in seeds])
     low, high = bounds(values, interval)
-    if (score := SCORES.get(tag.partition("/")[2])) and score.share:
+    if score_named(tag.partition("/")[2]).share:
         low, high = low.clip(0, 1), high.clip(0, 1)
     return np.array(steps), values.mean(0), low, high, values
 
@@ -109,7 +110,7 @@ def draw_curves(
     with panels(out, len(runs), 3, size, title) as made:
         for (maze, by_method), axes in zip(runs.items(), made):
             tag = score or ("asr" if "per" in next(iter(by_method.values()))[0] else "return")
-            split, name = tag.split("/", 1) if "/" in tag else ("val", tag.lower())
+            split, name = tag.split("/", 1) if "/" in tag else ("val", tag)
             seen = []
             for method, seeds in by_method.items():
                 steps, mean, low, high, every = band(seeds, f"{split}/{name}", interval)
@@ -121,10 +122,9 @@ def draw_curves(
                     seen += [every.min(), every.max()]
             if seen and (margin := (max(seen) - min(seen)) / 20):  # few seeds' band is far wider
                 axes.set(ylim=(min(seen) - margin, max(seen) + margin))
-            known = split in _SPLITS and name in SCORES
-            label = f"{_SPLITS[split]}: {SCORES[name].title}" if known else tag
+            label = f"{_SPLITS[split]}: {score_named(name).title}" if split in _SPLITS else tag
             axes.set(title=literal(maze), xlabel="Thousand moves", ylabel=literal(label), xlim=0)
-            if known and SCORES[name].share:
+            if split in _SPLITS and score_named(name).share:
                 axes.set(ylim=(0, 1.02))
             axes.set(**{key: ends for key, ends in limits.items() if ends})
         if not any(axes.lines for axes in made):

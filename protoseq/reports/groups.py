@@ -14,10 +14,10 @@ from .results import Result
 _HASHES = {"maze_hash", "task_hash", "trained_on", "start_hash", "decoder_hash"}
 _ALWAYS = {"decoder", "start"}  # what was learnt elsewhere is named even in a table of one row
 _BY_MAZE = {"total_timesteps", "min_distance", "max_distance", "step_limit", *_HASHES}
-_BY_MAZE |= {"wrappers", "env_kwargs"}
+_BY_MAZE |= {"wrappers", "env_kwargs", "env_version"}
 # These change the problem or the budget, so they are named between any two methods that differ.
 _CONDITIONS = {"total_timesteps", "step_limit", "train_size", "val_size", "min_distance"}
-_CONDITIONS |= {"max_distance", "reward", "slip", "env_kwargs", "wrappers"}
+_CONDITIONS |= {"max_distance", "reward", "slip", "env_kwargs", "wrappers", "env_version"}
 _UNNAMED = {"seed", "decoder_width", *BOOKKEEPING}
 _Settings = dict[str, str]
 
@@ -63,8 +63,9 @@ def _settings(result: Result, defaults: dict, decoders: dict, merge_versions: bo
     else:  # the usual decoder, whose last digits depend on the processor that trained it
         values.pop("decoder_hash", None)
     values["wrappers"] = "+".join(result.get("wrappers", [])) or "none"
-    if not merge_versions and "script_hash" in result:
-        values["version"] = "+".join(part[:6] for part in result["script_hash"].split("+"))
+    for name, key in ("version", "script_hash"), ("env_version", "env_hash"):
+        if not merge_versions and result.get(key):
+            values[name] = "+".join(part[:6] for part in result[key].split("+"))
     if isinstance(values.get("env_kwargs"), dict):
         exact = values["env_kwargs"] | (result.get("exact_kwargs") or {})
         values["env_kwargs"] = dict(sorted(exact.items()))
@@ -154,29 +155,26 @@ def group_results(results: list[Result], merge_versions: bool = False) -> list[G
     return sorted(groups, key=lambda g: (order.get(g.maze, len(order)), g.maze, g.preset, g.method))
 
 
-def _by_these_flags(group: Group, name: str) -> str:
-    """The group's name, were it told by just the flags that stand in `name`."""
-    flags = re.findall(r"(?:\(|, )(\w+)=", name)
-    values = [f"{flag}={group.first['args'].get(flag)}" for flag in flags]
-    return f"{group.algorithm} ({', '.join(values)})"
+def _fits(group: Group, name: str) -> bool:
+    """`name` is an algorithm, an --exp-name or an experiment's label, perhaps with (flag=value)."""
+    head, _, details = name.strip().lower().removesuffix(")").partition(" (")
+    flags = group.first["args"]
+    heads = group.algorithm, str(flags.get("exp_name")), group.first.get("label", "")
+    settings = {f"{flag}={value}".lower() for flag, value in flags.items()}
+    wanted = set(re.split(r", (?=\w+=)", details)) - {""}
+    return head in map(str.lower, heads) and wanted <= settings
 
 
 def matching(groups: list[Group], name: str) -> list[Group]:
-    """On each maze, the groups with this name; or else this label, algorithm or experiment name."""
-    found: dict[str, list[Group]] = {}
-    for field in (
-        lambda group: group.method,
-        lambda group: group.first.get("label", ""),
-        lambda group: "" if "replay" in group.first else group.algorithm,
-        lambda group: group.algorithm,
-        lambda group: str(group.first["args"].get("exp_name")),
-        lambda group: _by_these_flags(group, name),
-    ):
-        done = set(found)
-        for group in groups:
-            if group.maze not in done and field(group).lower() == name.strip().lower():
-                found.setdefault(group.maze, []).append(group)
-    return [group for each in found.values() for group in each]
+    """On each maze, the groups that have this name; or else those that fit it, trained if any."""
+
+    def distance(group: Group) -> tuple[bool, bool]:
+        names = group.method.lower(), group.first.get("label", "").lower()
+        return name.strip().lower() not in names, "replay" in group.first
+
+    found = [group for group in groups if not distance(group)[0] or _fits(group, name)]
+    nearest = {group.maze: distance(group) for group in sorted(found, key=distance, reverse=True)}
+    return [group for group in found if distance(group) == nearest[group.maze]]
 
 
 def unknown_method(flag: str, name: str, groups: list[Group]) -> UserError:

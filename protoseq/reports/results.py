@@ -2,15 +2,16 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from mazes import UserError, digest, note
 from protoseq.harness.files import load, load_results, replacing
+from protoseq.harness.run import Result as Result
+from protoseq.harness.scoring import INFO
 
-Result = dict[str, Any]  # the content of a test.json, or of a line of an export
 _EXPORT_SUFFIX = ".runs.jsonl"
 # The samples that the paper replays for each move: its batch size over its moves per update.
 _PAPER_SAMPLES = {"GPS": 256, "GPS-D": 256, "DQN": 128, "DAR": 128, "TempoRL": 128}
@@ -62,20 +63,21 @@ def read_results(path: Path) -> list[Result]:
 def add_outcomes(result: Result) -> Result:
     """Add what the tables need of the episodes, in the order of their tasks or seeds.
 
-    `task_hash` names those, `successes` has a digit for each, and `returns` a number. On a maze,
-    `example` is the first episode.
+    `task_hash` names those, `successes` has a digit for each, and `returns` a number. So has
+    `infos` for each of --info-keywords.
     """
     if "episodes" not in result and "task_hash" in result:
         return result
     episodes = result["episodes"]
     if "start" in episodes[0]:
-        result["example"] = episodes[0]
         episodes = sorted(episodes, key=lambda e: (e["start"], e["goal"]))
         tasks = [(*e["start"], *e["goal"]) for e in episodes]
     else:
         episodes = sorted(episodes, key=lambda e: e["seed"])
         tasks, result["returns"] = [e["seed"] for e in episodes], [e["return"] for e in episodes]
     result["task_hash"] = digest(json.dumps(tasks).encode())
+    if names := episodes[0].get("info"):
+        result["infos"] = {INFO + name: [e["info"][name] for e in episodes] for name in names}
     if "success" in episodes[0]:
         result["successes"] = "".join(["1" if e["success"] else "0" for e in episodes])
     return result
@@ -84,6 +86,15 @@ def add_outcomes(result: Result) -> Result:
 def without_episodes(result: Result) -> Result:
     """The moves take a hundred times the memory of all the rest."""
     return {key: value for key, value in result.items() if key != "episodes"}
+
+
+def read_all(paths: Sequence[Path]) -> list[Result]:
+    results = [
+        without_episodes(each) for file in find_results(paths) for each in read_results(file)
+    ]
+    if not results:
+        raise UserError(f"found no finished run in {', '.join(map(str, paths)) or 'no path'}")
+    return results
 
 
 def export_results(results: list[Result], path: Path) -> Path:
@@ -119,7 +130,14 @@ def caveat(results: list[Result]) -> str:
     shares = {(result["algorithm"], _share_of_samples(result)) for result in results}
     if changed := [f"{name} {100 * share:.3g}%" for name, share in sorted(shares) if share != 1]:
         text += f" ({', '.join(changed)} of the paper's samples per move)"
+    cuts = {result["env_id"]: result["cut"] for result in sorted(results, key=_cut) if _cut(result)}
+    if named := [f"{max(share, 0.01):.0%} on {name}" for name, share in cuts.items()]:
+        text += f" (--step-limit cut test episodes short: up to {', '.join(named)})"
     return text
+
+
+def _cut(result: Result) -> float:
+    return result.get("cut", 0)
 
 
 def curve(run: Result, score: str, split: str = "val") -> dict[int, float]:

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
 from mazes import note
+from protoseq.harness.files import replacing
+from protoseq.harness.scoring import INFO
 
-from .comparison import Comparison, arrange, names_of
+from .comparison import Comparison, arrange, names_of, short_names
 from .groups import Group
 from .results import Result, curve
-from .statistics import INTERVALS, Interval, interquartile_mean, mean_and_interval
-from .tables import Bold, Table
+from .statistics import INTERVALS, Interval, decimals, interquartile_mean, mean_and_interval
+from .tables import Bold, Table, as_csv
 
 
 class Score(NamedTuple):
@@ -21,7 +24,7 @@ class Score(NamedTuple):
     share: bool = False
 
 
-SCORES = {
+_SCORES = {
     "asr": Score("ASR", 3, 1, share=True),
     "per": Score("PER", 3, 1, share=True),
     "sgf": Score("SGF", 2, -1),
@@ -30,18 +33,29 @@ SCORES = {
 }
 
 
-def _scores_of(group: Group) -> list[str]:
-    """The main one comes first."""
-    if "per" in group.first:
-        return ["asr", "per", "sgf"]
-    return ["return", "moves_per_decision", *["asr"] * any("asr" in r for r in group.runs.values())]
+def score(name: str) -> Score:
+    """Of a user's own, we do not know which way is better."""
+    return _SCORES.get(name) or Score(name.removeprefix(INFO), 2, 0)
+
+
+def scores_of(groups: list[Group]) -> list[str]:
+    """Those that any of these runs has. The main one comes first."""
+    found = {name: None for group in groups for run in group.runs.values() for name in run}
+    usual = ["asr", "per", "sgf"] if "per" in groups[0].first else ["return"]
+    names = [
+        *usual,
+        "moves_per_decision",
+        "asr",
+        *(name for name in found if name.startswith(INFO)),
+    ]
+    return [name for name in dict.fromkeys(names) if name in found]
 
 
 def kinds(groups: list[Group]) -> Iterator[tuple[list[Group], list[str], list[str]]]:
     """The groups on mazes, then the others: each with their scores and their first columns."""
     for place, on_maze in ("Maze", True), ("Environment", False):
         if some := [group for group in groups if ("per" in group.first) == on_maze]:
-            yield some, max(map(_scores_of, some), key=len), [place, "Method", "Preset", "Seeds"]
+            yield some, scores_of(some), [place, "Method", "Preset", "Seeds"]
 
 
 def known(runs: list[Result], name: str) -> list[float]:
@@ -49,13 +63,15 @@ def known(runs: list[Result], name: str) -> list[float]:
 
 
 def mean(runs: list[Result], name: str, digits: int = 0) -> str:
-    values = known(runs, name)
-    return f"{fmean(values):.{digits or SCORES[name].digits}f}" if values else "–"
+    if not (values := known(runs, name)):
+        return "–"
+    usual = score(name).digits if score(name).share else decimals(fmean(values), score(name).digits)
+    return f"{fmean(values):.{digits or usual}f}"
 
 
 def cell(runs: list[Result], name: str, interval: Interval = "t") -> str:
     values = [run.get(name) for run in runs]
-    return mean_and_interval(values, SCORES[name].digits, interval, SCORES[name].share)
+    return mean_and_interval(values, score(name).digits, interval, score(name).share)
 
 
 def moves_of(run: Result) -> int:
@@ -86,7 +102,7 @@ def step_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Table
         for group, seeds in zip(some, curves, strict=True):
             at_steps = [[{name: each.get(step)} for each in seeds] for step in steps]
             rows.append(_label(group) + [cell(runs, name, interval) for runs in at_steps])
-        title = f"{SCORES[name].title} by training step: {_method(interval)}"
+        title = f"{score(name).title} by training step: {_method(interval)}"
         yield Table(title, [*header, *map(str, steps)], rows)
 
 
@@ -103,7 +119,7 @@ def _first_step(runs: list[Result], interval: Interval) -> str:
 def final_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Table]:
     """The paper's Table 3, with the final ASR."""
     for some, names, header in kinds(groups):
-        header += ["Steps", *(SCORES[name].title for name in names)]
+        header += ["Steps", *(score(name).title for name in names)]
         header += ["First step with validation ASR > 0.9"] * ("per" in names)
         rows = []
         for group in some:
@@ -117,10 +133,12 @@ def final_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Tabl
 
 def _ranked(found: Comparison, name: str, interval: Interval, maze: str, method: str) -> str:
     """A cell, in bold if all methods on this maze had the same test, and none a better mean."""
-    score, means = SCORES[name], {}
+    means = {}
     for each in found.methods + found.controls:
-        if values := known(found.runs(maze, each), name):
-            means[each] = score.best * round(fmean(values), score.digits)
+        runs = found.runs(maze, each)
+        too_few = name in ("per", "sgf") and runs and fmean(known(runs, "asr")) < 0.5
+        if known(runs, name) and score(name).best and not too_few:  # those count solved tasks only
+            means[each] = score(name).best * float(mean(runs, name))
     text = cell(found.runs(maze, method), name, interval)
     if len({run["task_hash"] for run in found.on(maze)}) > 1:
         note(f"the methods on {maze} played different tasks, and are not ranked")
@@ -134,7 +152,7 @@ def column_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Tab
         found, methods = arrange(some, names_of(some)), list(dict.fromkeys(names_of(some)))
         presets = ", ".join(dict.fromkeys(group.preset for group in some))
         for name in names:
-            title = f"{SCORES[name].title} under preset {presets}: {_method(interval)}"
+            title = f"{score(name).title} under preset {presets}: {_method(interval)}"
             cells = partial(_ranked, found, name, interval)
             yield found.table(f"{title}; the best in bold", methods, cells)
 
@@ -154,18 +172,38 @@ def overall_tables(groups: list[Group]) -> Iterator[Table]:
         if "return" in names:
             title += "; returns run from 0, the worst run here, to 1, the best"
         rows = [[each, *(overall(found, each, name) for name in names)] for each in whole]
-        yield Table(title, ["Method", *(SCORES[name].title for name in names)], rows)
+        yield Table(title, ["Method", *(score(name).title for name in names)], rows)
 
 
 def overall(found: Comparison, method: str, name: str) -> str:
     strata = []
     for maze in found.mazes:
         values = known(found.runs(maze, method), name)
-        if name == "return":  # those of different environments cannot be pooled as they are
+        if (
+            values and name == "return"
+        ):  # those of different environments cannot be pooled as they are
             low, high = min(known(found.on(maze), name)), max(known(found.on(maze), name))
             values = [(x - low) / (high - low) if high > low else 1.0 for x in values]
         strata.append(values)
     if not all(strata):
         return "–"
     text = "{0:.{3}f} [{1:.{3}f}, {2:.{3}f}]"
-    return text.format(*interquartile_mean(strata), SCORES[name].digits).replace(" [nan, nan]", "")
+    return text.format(*interquartile_mean(strata), score(name).digits).replace(" [nan, nan]", "")
+
+
+def export_csv(groups: list[Group], path: Path) -> Path:
+    """A row for each run, with plain numbers for its scores, and then its flags."""
+    scores = ["asr", "per", "sgf", "return", "moves_per_decision", "cut", "best_step"]
+    rows = [
+        {"env": group.maze, "method": method, "algorithm": group.algorithm, "preset": group.preset}
+        | {"seed": run["seed"], "steps": run["step"]}
+        | {name: run[name] for name in [*scores, *scores_of([group])] if name in run}
+        | {"source": run["source"], **{f"args/{name}": x for name, x in run["args"].items()}}
+        for group, method in zip(groups, short_names(groups, renamed=True))
+        for run in group.runs.values()
+    ]
+    columns = sorted({name: 0 for row in rows for name in row}, key=lambda x: x.startswith("args/"))
+    header = [x if x.removeprefix(INFO) in columns else x.removeprefix(INFO) for x in columns]
+    with replacing(path) as file:
+        file.write(as_csv([header, *([row.get(x) for x in columns] for row in rows)]).encode())
+    return path

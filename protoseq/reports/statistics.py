@@ -1,5 +1,6 @@
 """Intervals and tests. scipy and statsmodels load late, since every script imports this package."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 from statistics import fmean
@@ -16,24 +17,28 @@ INTERVALS = {
 _RESAMPLES = 2000
 
 
-@cache
-def _t_quantile(degrees: int) -> float:
-    from scipy.special import stdtrit
-
-    return float(stdtrit(degrees, 0.975))
-
-
 def bounds(values: np.ndarray, interval: Interval) -> tuple[np.ndarray, np.ndarray]:
     """The ends of the interval around the mean over the first axis, which holds the seeds."""
-    mean, count = values.mean(0), len(values)
-    if count < 2:
+    from scipy import stats
+
+    mean = values.mean(0)
+    if len(values) < 2 or not values.size:
         return mean, mean
     if interval == "bootstrap":
-        draws = np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES)
-        low, high = np.percentile(draws @ values / count, [2.5, 97.5], axis=0)
-        return low, high
-    half = values.std(0, ddof=1) / count**0.5 * (_t_quantile(count - 1) if interval == "t" else 1)
+        settings = {"n_resamples": _RESAMPLES, "method": "percentile", "random_state": 0}
+        return stats.bootstrap([values], np.mean, **settings).confidence_interval
+    half = values.std(0, ddof=1) / len(values) ** 0.5
+    half *= stats.t.ppf(0.975, len(values) - 1) if interval == "t" else 1
     return mean - half, mean + half
+
+
+def decimals(value: float, least: int, significant: int = 3) -> int:
+    """How many it takes to show these significant digits, so that no small number reads 0.00."""
+    return (
+        max(least, significant - 1 - math.floor(math.log10(abs(value))))
+        if abs(value) > 1e-9
+        else least
+    )
 
 
 def mean_and_interval(
@@ -46,6 +51,7 @@ def mean_and_interval(
     known = [value for value in values if value is not None]
     if not known:
         return "–"
+    digits = digits if share else decimals(fmean(known), digits)
     text = f"{fmean(known):.{digits}f}"
     if len(known) > 1:
         low, high = map(float, bounds(np.array(known, float), interval))
@@ -53,27 +59,25 @@ def mean_and_interval(
             low, high = (max(low, 0), min(high, 1)) if share else (low, high)
             text += f" [{low:.{digits}f}, {high:.{digits}f}]"
         else:
-            text += f" ± {(high - low) / 2:.{digits}f}"
+            text += f" ± {(high - low) / 2:.{decimals((high - low) / 2, digits, 1)}f}"
     return text if len(known) == len(values) else f"{text} ({len(known)} of {len(values)} seeds)"
 
 
 def interquartile_mean(strata: Sequence[Sequence[float]]) -> tuple[float, float, float]:
     """The mean of the middle half of all scores, and its 95% interval; NaN if one has a lone seed.
 
-    Each stratum weighs the same, and the bootstrap draws its seeds anew. With equal numbers of
-    seeds this is rliable's, which cuts off a whole number of scores.
+    Each stratum weighs the same, and the bootstrap draws its seeds anew, as in rliable.
     """
-    weights = np.concatenate([np.full(len(each), 1 / len(each) / len(strata)) for each in strata])
-    cut = len(weights) // 4 / len(weights)
+    from scipy.stats import trim_mean
 
-    def middle(scores: np.ndarray) -> np.ndarray:
-        above = weights[scores.argsort(-1)].cumsum(-1).clip(cut, 1 - cut)
-        return (np.sort(scores) * np.diff(above, prepend=cut)).sum(-1) / (1 - 2 * cut)
+    def middle(parts: list[np.ndarray]) -> np.ndarray:
+        common = math.lcm(*map(len, strata))
+        return trim_mean(np.hstack([x.repeat(common // x.shape[1], 1) for x in parts]), 0.25, 1)
 
     rng = np.random.default_rng(0)
-    draws = np.hstack([rng.choice(scores, (_RESAMPLES, len(scores))) for scores in strata])
-    ends = np.percentile(middle(draws), [2.5, 97.5]) if min(map(len, strata)) > 1 else [np.nan] * 2
-    return float(middle(np.concatenate(strata))), ends[0], ends[1]
+    draws = middle([rng.choice(scores, (_RESAMPLES, len(scores))) for scores in strata])
+    low, high = np.percentile(draws, [2.5, 97.5]) if min(map(len, strata)) > 1 else [np.nan] * 2
+    return middle([np.array([scores]) for scores in strata]).item(), low, high
 
 
 @cache
@@ -88,20 +92,24 @@ def mcnemar_test(b: int, c: int) -> tuple[float, float, float]:
     return approximate.statistic, approximate.pvalue, mcnemar(counts, exact=True).pvalue
 
 
-def wilcoxon_test(differences: np.ndarray) -> float:
-    """The p of Wilcoxon's signed-rank test: exact for up to 200 differences, even if they tie."""
+def wilcoxon_test(differences: np.ndarray) -> tuple[int, float]:
+    """The side that the signed ranks lean to, as 1, 0 or -1, and the p of Wilcoxon's test.
+
+    It is exact for up to 200 differences, even if they tie.
+    """
     from scipy.stats import rankdata, wilcoxon
 
     differences = differences.round(9)  # sums of the same rewards may differ in their last digits
     differences = differences[differences != 0]
-    if len(differences) > 200:
-        return float(wilcoxon(differences).pvalue)
     ranks = (2 * rankdata(abs(differences))).astype(int)  # doubled, since ties give halves
+    side = int(np.sign(np.sign(differences) @ ranks))
+    if len(differences) > 200:
+        return side, float(wilcoxon(differences).pvalue)
     chances = np.ones(1)  # of each sum of the positive ranks
     for rank in ranks:
         chances = (np.pad(chances, (0, rank)) + np.pad(chances, (rank, 0))) / 2
     lesser = min(ranks[differences > 0].sum(), ranks[differences < 0].sum())
-    return min(1.0, 2 * float(chances[: lesser + 1].sum()))
+    return side, min(1.0, 2 * float(chances[: lesser + 1].sum()))
 
 
 def holm(ps: Sequence[float]) -> list[float]:

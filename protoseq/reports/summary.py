@@ -7,9 +7,9 @@ import numpy as np
 
 from .comparison import Comparison, arrange, short_names
 from .groups import Group, matching
-from .pairs import pair_tables, wins
-from .scores import SCORES, cell, kinds, known, mean, moves_of, overall
-from .statistics import INTERVALS, Interval, bounds
+from .pairs import pair_tables, tested, wins
+from .scores import cell, kinds, known, mean, moves_of, overall, score
+from .statistics import INTERVALS, Interval, bounds, decimals
 from .tables import Table
 
 
@@ -20,14 +20,15 @@ def summary_tables(
         found = arrange(some, short_names(some, renamed))
         methods = found.methods or found.controls
         for name in names if len(found.mazes) > 1 else ():
-            title = f"{SCORES[name].title}: mean over the seeds ± its {INTERVALS[interval]}"
+            title = f"{score(name).title}: mean over the seeds ± its {INTERVALS[interval]}"
             yield from _split(found.table(title, methods, partial(_short, found, name, interval)))
         yield _by_method(found, names, interval)
 
         if sum(len(group.runs) for group in some) <= 20:  # then each seed has room for its p
             yield from pair_tables(some, reference)
         else:
-            yield from _split(_wins(found, methods, reference))
+            for name in tested(some):
+                yield from _split(_wins(found, methods, reference, name))
 
 
 def _short(found: Comparison, name: str, interval: Interval, maze: str, method: str) -> str:
@@ -35,7 +36,8 @@ def _short(found: Comparison, name: str, interval: Interval, maze: str, method: 
     if len(values) < 2:
         return mean(runs, name)
     low, high = bounds(np.array(values), interval)
-    return f"{mean(runs, name)}±{(high - low) / 2:.2f}"
+    half = float(high - low) / 2
+    return f"{mean(runs, name)}±{half:.{decimals(half, 2, 1)}f}"
 
 
 def _by_method(found: Comparison, names: list[str], interval: Interval) -> Table:
@@ -56,20 +58,20 @@ def _by_method(found: Comparison, names: list[str], interval: Interval) -> Table
         place = "maze" if "per" in names else "environment"
         title = f"Interquartile mean across {len(found.mazes)} {place}s, with its 95% interval"
         title += "; returns run from 0, the worst run, to 1" if "return" in names else ""
-    header = ["Method", "Preset", "Seeds", "Moves", *(SCORES[name].title for name in names)]
+    header = ["Method", "Preset", "Seeds", "Moves", *(score(name).title for name in names)]
     return Table(title, header, rows)
 
 
-def _wins(found: Comparison, methods: list[str], reference: str) -> Table:
+def _wins(found: Comparison, methods: list[str], reference: str, name: str) -> Table:
     """On each maze, the first method that fits `reference` is tested against the others."""
     chosen = {g.maze: g for g in reversed(matching(list(found.groups.values()), reference))}
     rivals = {key: g for key, g in found.groups.items() if chosen.get(g.maze, g) is not g}
-    others = [method for method in methods if any(name == method for _, name in rivals)]
-    test = "McNemar's" if "successes" in found.everything()[0] else "Wilcoxon's"
+    others = [method for method in methods if any(each == method for _, each in rivals)]
+    test = "McNemar's" if name == "asr" else "Wilcoxon's"
     return found.table(
-        f"Seeds that {reference} wins : loses, by {test} test with p below 0.05",
+        f"{score(name).title}: seeds on which {reference} has more : less, by {test} p below 0.05",
         others,
-        lambda *key: wins(chosen[key[0]], rivals[key]) if key in rivals else "–",
+        lambda *key: wins(chosen[key[0]], rivals[key], name) if key in rivals else "–",
     )
 
 
@@ -78,7 +80,11 @@ def _split(table: Table) -> Iterator[Table]:
     first, *columns = zip(table.header, *table.rows)
     parts: list[list[tuple[str, ...]]] = []
     for column in columns:
-        if not parts or sum(3 + max(map(len, each)) for each in (*parts[-1], column)) >= 120:
+        if (
+            not parts
+            or sum(3 + max(len(each[0]) + 2, *map(len, each)) for each in (*parts[-1], column))
+            >= 120
+        ):
             parts.append([first])
         parts[-1].append(column)
     for part in parts:

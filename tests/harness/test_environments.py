@@ -24,6 +24,7 @@ from conftest import (
     train,
 )
 from PIL import Image
+from protoseq.harness.sequences import read_sequences
 
 import evaluate
 import gps
@@ -33,7 +34,6 @@ import gps_pretrain_decoder as pretrain
 import maze_env
 import temporl
 from maze_env import UserError
-from protoseq.harness.sequences import read_sequences
 
 CPU = torch.device("cpu")
 CONTINUOUS = "gps_continuous_action"

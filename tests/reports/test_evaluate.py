@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT, copy_of, tiny_args, train
+from protoseq.harness.warm_start import origin
 
 import evaluate
 from maze_env import Table, UserError
-from protoseq.harness.warm_start import origin
 
 
 def write(algorithm, seed, successes, goals=(1, 2, 3, 4), val=(0.9, 0.95), top=None, **args):
