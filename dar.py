@@ -1,6 +1,6 @@
 """DAR, Dynamic Action Repetition: DQN over repeated moves (Appendix C of the GPS paper).
 
-B is the batch. docs/baselines.md sets the baselines side by side.
+B is the batch. docs/scripts.md sets the baselines side by side.
 """
 
 import copy

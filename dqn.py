@@ -1,6 +1,6 @@
 """DQN, the baseline that decides at every move (Appendix B of the GPS paper).
 
-B is the batch. docs/baselines.md sets the baselines side by side.
+B is the batch. docs/scripts.md sets the baselines side by side.
 """
 
 import copy

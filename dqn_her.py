@@ -2,7 +2,7 @@
 
 Visited cells become goals, and some of them are test goals, so this is not the paper's protocol.
 
-B is the batch. docs/baselines.md sets the baselines side by side.
+B is the batch. docs/scripts.md sets the baselines side by side.
 """
 
 import copy

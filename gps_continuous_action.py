@@ -3,7 +3,7 @@
 The actor turns an observation into an embedding, a frozen decoder turns that into real actions and
 a length, and the critic values the whole sequence. B is the batch, L the longest sequence and D the
 size of an action. A sequence is [L, D + 1]: its actions, within ±1 and zero after its end, and a
-last column that is 1 after its end. docs/continuous.md has the results.
+last column that is 1 after its end. docs/continuous.md explains it.
 """
 
 import copy
@@ -54,7 +54,7 @@ class Args(maze_env.EnvArgs):
     effort_penalty: NonNegative = 0.1
     """what it loses by the mean square of its actions, in the same units"""
     one_move: bool = False
-    """a control: decide at every move, and use sequences only to explore"""
+    """to compare with: decide at every move, and use sequences only to explore"""
     actor_layers: tuple[Size, ...] = (128, 128)
     """the actor's hidden layers"""
     critic_layers: tuple[Size, ...] = (128, 128)

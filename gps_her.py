@@ -1,7 +1,7 @@
 """GPS+ with hindsight goals: most of each batch is aimed at other goals than its episode had.
 
 Visited cells become goals, and some of them are test goals, so this is not the paper's protocol.
-Section numbers are those of the paper that gps.py cites; docs/baselines.md explains the additions.
+Section numbers are those of the paper that gps.py cites; docs/scripts.md explains the additions.
 Of GPS+ it has the pick and the decision cost, which `relabel` takes off the rewards it rebuilds.
 
 The actor turns an observation into an embedding, a frozen decoder turns that into a sequence of

@@ -1,5 +1,5 @@
-"""GPS+, our additions to GPS: `diff gps.py gps_plus.py` shows them, and docs/gps-plus.md what they
-buy. Section numbers are those of the paper that gps.py cites.
+"""GPS+, our additions to GPS: `diff gps.py gps_plus.py` shows them, and docs/gps-plus.md explains
+them. Section numbers are those of the paper that gps.py cites.
 
 The critic picks among several of the actor's sequences and the single moves, decisions have a
 price, and the episodes that succeeded are replayed more often.

@@ -1,6 +1,6 @@
 """TempoRL: one head chooses a move, and another its repeats (Appendix D of the GPS paper).
 
-B is the batch. docs/baselines.md sets the baselines side by side.
+B is the batch. docs/scripts.md sets the baselines side by side.
 """
 
 import copy

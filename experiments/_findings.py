@@ -82,7 +82,7 @@ def _slip(found: Comparison) -> Table:
 
 def _by_method(found: Comparison, place: str) -> Table:
     """Many methods on one maze or environment are easier to read as rows."""
-    runs = {each: found.runs(place, each) for each in found.methods + found.controls}
+    runs = {each: found.runs(place, each) for each in found.methods + found.replays}
     runs = {each: seeds for each, seeds in runs.items() if seeds and "asr" in seeds[0]}
     scores = [score for score in MAZE_SCORES if any(score in seeds[0] for seeds in runs.values())]
     rows = [

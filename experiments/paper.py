@@ -25,7 +25,7 @@ from .tables import tables
 class _Experiment(NamedTuple):
     scripts: dict[str, str]  # by label
     env_ids: tuple[str, ...] = ("16x16_corridors", "24x24")
-    controls: bool = False
+    replays: bool = False  # each run is also played with its noise taken away, or added
     flags: dict[str, str] = {}  # by environment, or by "label on environment"
     has_paper_preset: bool = True
 
@@ -64,7 +64,7 @@ def _on_the_image(flags: str, *labels: str) -> dict[str, str]:
 
 _EXPERIMENTS = {
     "main": _Experiment(  # Tables 2 and 3, Appendix J
-        _FIVE | {"GPS+": _BEST, "DQN-seq": _DQN_SEQ}, env_ids=("all",), controls=True
+        _FIVE | {"GPS+": _BEST, "DQN-seq": _DQN_SEQ}, env_ids=("all",), replays=True
     ),
     "unmarked": _Experiment(  # Table 2 at 100,000 moves, without the start's mark
         _on_the_image("--observation unmarked --train-frequency 4"), ("16x16", "16x16_corridors")
@@ -99,7 +99,7 @@ _EXPERIMENTS = {
     "hindsight": _Experiment(  # not the paper's protocol
         {"GPS-HER": "gps_her --use-gumbel", "DQN-HER": "dqn_her"},
         env_ids=("all",),
-        controls=True,
+        replays=True,
         has_paper_preset=False,
     ),
     "replay": _Experiment(  # Figure 3
@@ -132,7 +132,7 @@ _EXPERIMENTS = {
         {f"{label}, 2000 tasks": f"{script} --train-size 2000" for label, script in _FIVE.items()},
         env_ids=tuple(maze for maze in MAZES if maze != "24x24_obstacles_25"),
     ),
-    "best-parts": _Experiment(
+    "plus-parts": _Experiment(
         {
             "GPS+": _PARTS,
             "No success replay": f"{_PARTS} --success-share 0",
@@ -149,7 +149,7 @@ _EXPERIMENTS = {
         {"GPS+": _BEST, "GPS": _GPS, "DQN": "dqn", "DQN-seq": _DQN_SEQ}
         | {"DAR": "dar", "TempoRL": "temporl"},
         env_ids=("maze_env:RandomMaze-v0",),
-        controls=True,
+        replays=True,
         flags={
             "maze_env:RandomMaze-v0": "--total-timesteps 200000 --val-frequency 20000",
             "GPS+ on maze_env:RandomMaze-v0": "--total-timesteps 500000",
@@ -165,7 +165,7 @@ _EXPERIMENTS = {
         env_ids=("16x16", "16x16_corridors"),
         has_paper_preset=False,
     ),
-    "control": _Experiment(
+    "classic": _Experiment(
         {"GPS+": "gps_plus", "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"},
         env_ids=(
             *("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "FrozenLake-v1", "LunarLander-v3"),
@@ -221,7 +221,7 @@ _EXPERIMENTS = {
         | {"GPS-C on LunarLanderContinuous-v3": "--length-bonus 0.02 --effort-penalty 0.1"},
         has_paper_preset=False,
     ),
-    "hopper": _Experiment(  # more controls for `mujoco`
+    "hopper": _Experiment(  # more rivals for `mujoco`
         {
             "GPS-C1": f"{_GPS_C} --one-move",
             "GPS-C1, no penalty": f"{_GPS_C} --one-move --effort-penalty 0",
@@ -258,11 +258,11 @@ class Args(sweep.Args):
 def _results(label: str, folder: Path, experiment: _Experiment) -> list[Result]:
     """A run's result; and its replay without noise if it samples, or with noise if it does not."""
     results: list[Result] = [read_results(folder / "test.json")[0] | {"label": label}]
-    if experiment.controls:
+    if experiment.replays:
         sampled = results[0]["args"].get("use_gumbel", False)
-        control = evaluate.Args((), greedy=sampled, eval_epsilon=0 if sampled else 0.1)
+        other = evaluate.Args((), greedy=sampled, eval_epsilon=0 if sampled else 0.1)
         name = f"{label}, greedy" if sampled else f"{label}, ε 0.1"
-        results.append(evaluate.replay(folder / "best.pt", control) | {"label": name})
+        results.append(evaluate.replay(folder / "best.pt", other) | {"label": name})
     results = [result | {"outside_pool": outside_pool(result)} for result in results]
     return list(map(without_episodes, results))
 

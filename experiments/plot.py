@@ -215,7 +215,7 @@ def everything(out: Path = _FIGURES) -> None:
     """
     for name in "main", "hindsight", "replay":
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png")
-    for name in "unmarked", "control", "mujoco":
+    for name in "unmarked", "classic", "mujoco":
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png", interval="se")
     for draw in mazes, failures, tabular, decisions:
         draw(out=out / f"{draw.__name__}.png")

@@ -60,7 +60,7 @@ def _return_tables(found: Comparison) -> list[Table]:
     }
     if scores.known(found.everything(), "asr"):
         cells["Test ASR, with 95% intervals"] = lambda *key: cell(found.runs(*key), "asr")
-    return [found.table(title, found.methods + found.controls, cells[title]) for title in cells]
+    return [found.table(title, found.methods + found.replays, cells[title]) for title in cells]
 
 
 def _maze_tables(found: Comparison) -> list[Table]:
@@ -84,7 +84,7 @@ def _maze_tables(found: Comparison) -> list[Table]:
         return pairs.wins(first, found.groups[maze, method]) if first else "–"
 
     table, methods = found.table, found.methods
-    reference, *others = everything = methods + found.controls
+    reference, *others = everything = methods + found.replays
     decoded = {m for (_, m), group in found.groups.items() if "latent_size" in group.first["args"]}
     overview = table("Test ASR", methods, partial(score, mean, "asr"))
     overview.header.append("Random")
@@ -98,7 +98,7 @@ def _maze_tables(found: Comparison) -> list[Table]:
         ),
         table("Mean validation ASR over the run", methods, speed),
         table("All scores: test ASR / PER / SGF", methods, all_scores),
-        table("Controls: test ASR / PER / SGF", found.controls, all_scores),
+        table("Replays: test ASR / PER / SGF", found.replays, all_scores),
         table(f"Seeds that {reference} wins : loses (McNemar, exact p < 0.05)", others, wins),
         table("Sequences outside the pool", [m for m in everything if m in decoded], novelty),
     ]

@@ -18,7 +18,7 @@ import torch
 ROOT = Path(__file__).parents[1]
 HAS_GPU, VISIBLE = torch.cuda.is_available(), os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 BOTH_PRESETS = ["gps", "dqn", "dar", "temporl"]
-MAZE_SCRIPTS = [*BOTH_PRESETS, "gps_her", "dqn_her"]
+MAZE_SCRIPTS = [*BOTH_PRESETS, "gps_plus", "gps_her", "dqn_her"]
 SCRIPTS = [*MAZE_SCRIPTS, "gps_continuous_action"]
 
 # Its first import closes the streams of all log handlers. Later, one of them may be pytest's.

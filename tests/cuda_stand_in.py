@@ -96,4 +96,5 @@ def stand_in():
     with pytest.MonkeyPatch.context() as patch, mode:
         for name, answer in answers.items():
             patch.setattr(torch.cuda, name, answer)
+        patch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)  # for Adam
         yield

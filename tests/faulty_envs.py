@@ -128,12 +128,6 @@ class OneNan(Corridor):
 
 
 @registered()
-class Bounded(Corridor):
-    def __init__(self, bound):
-        self.observation_space = Box(-bound, bound, (1,), np.float64)
-
-
-@registered()
 class ScalesItsAction(Corridor):
     action_space = Box(-1, 1, (1,))
 

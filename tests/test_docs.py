@@ -13,8 +13,8 @@ from conftest import ROOT, copy_of, saved, tiny_flags
 import gps
 from experiments import tables
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES_OF_RESULTS = ["results", "environments", "continuous", "gps-plus", "gps", "decoders"]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES_OF_RESULTS = ["results", "results-parts", "results-other", "gps"]
 SOURCE = (ROOT / "gps.py").read_text("utf-8")
 
 
@@ -72,7 +72,7 @@ def rows(text):
 @cache
 def tables_of(names):
     paths = [ROOT / f"results/{name}.runs.jsonl" for name in names.split()]
-    return tables.tables(tables.read(paths))
+    return tables.tables(tables.read_all(paths))
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES_OF_RESULTS)])
@@ -87,7 +87,7 @@ def test_the_tables_are_those_of_the_results(page):
 
 def test_the_tabular_table_is_the_stored_one():
     stored = csv.DictReader((ROOT / "results/tabular_table_1.csv").read_text("utf-8").splitlines())
-    shown = re.findall(r"(\d\.\d{3}) \(", (ROOT / "docs/baselines.md").read_text("utf-8"))
+    shown = re.findall(r"(\d\.\d{3}) \(", (ROOT / "docs/results-other.md").read_text("utf-8").split("## Tabular")[1])
     assert shown == [row["auc"] for row in stored]
 
 

@@ -42,9 +42,8 @@ def test_wheel_works_outside_the_checkout():
         "protoseq.experiments.paper replay --dry-run": "24 runs",
         "protoseq.experiments.plot curves runs/": "Wrote",
         "protoseq.evaluate shipped --video a.gif": "Wrote",
-        f"protoseq.gps --env-id CartPole-v1 {short}": "Test: return",
+        f"protoseq.gps_plus --env-id CartPole-v1 {short}": "Test: return",
         "mazes.generate empty --size 4": "#..#",
-        "maze_env.mazes.generate empty --size 4": "#..#",
     }
     env = os.environ | {"PYTHONPATH": os.path.abspath("site")}
     done = python("-c", IN_ONE_PROCESS, input="\n".join(printed), env=env)

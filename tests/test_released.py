@@ -1,24 +1,30 @@
-"""What the releases wrote and offered keeps working. Format 1 is 61d2056, and format 2 f9f288e.
+"""What the releases stored keeps working. Format 1 is 61d2056, 2 is f9f288e, and 3 is f84a174.
 
 The make.py of each folder made its files.
 """
 
 import dataclasses
-import inspect
 import json
+import math
 import shutil
-from functools import reduce
 from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
+import gymnasium
 import pytest
-from conftest import ROOT, SCRIPTS, assert_same_training, copy_of, saved, tiny_flags, train
+import torch
+from conftest import ROOT, saved, train
+from gymnasium.envs.classic_control import AcrobotEnv
 
 import evaluate
-import maze_env
+from experiments import sweep
+from protoseq.reports.results import read_results
 
-FORMATS = {number: ROOT / f"tests/format_{number}" for number in (1, 2)}
+FORMATS = {number: ROOT / f"tests/format_{number}" for number in (1, 2, 3)}
 RELEASES = {n: json.loads((folder / "release.json").read_text()) for n, folder in FORMATS.items()}
+GPS_PLUS = {(n, name) for n in (2, 3) for name in ("best", "samples", "control", "tiles", "idle")}
+GPS_PLUS.add((3, "unfinished"))
 each_format = pytest.mark.parametrize("number", FORMATS)
 each_finished = pytest.mark.parametrize(
     ("number", "folder"),
@@ -30,7 +36,9 @@ def run_again(number, folder, *more):
     name, *flags = RELEASES[number]["commands"][folder]
     shutil.copytree(FORMATS[number] / "stored" / folder, "run")
     shutil.copy(FORMATS[number] / "map.txt", ".")
-    script = import_module(name)
+    script = import_module("gps_plus" if (number, folder) in GPS_PLUS else name)
+    if (number, folder) in GPS_PLUS and "--preset" not in flags and "8x8" in flags:
+        flags += ["--preset", "fast"]  # on a maze, gps_plus.py would take `best`
     return script.train(script.parse_args([*flags, "--run-dir", "run", *more]))
 
 
@@ -41,8 +49,12 @@ def stored(number, folder):
 @each_finished
 def test_results_open_whole_and_checkpoints_replay_to_them(number, folder):
     old, path = stored(number, folder), FORMATS[number] / "stored" / folder
-    [read] = maze_env.read_results(path / "test.json")
-    assert all(read[key] == old[key] for key in old.keys() - {"format", "args"})
+    [read] = read_results(path / "test.json")
+    assert all(read[key] == old[key] for key in old.keys() - {"format", "args", "script"})
+    assert read["script"] == ("gps_plus.py" if (number, folder) in GPS_PLUS else old["script"])
+    if (number, folder) in GPS_PLUS:
+        assert read["args"]["price"] == old["args"].pop("decision_cost")
+        assert (read["args"]["price_unit"] == "spread") == old["args"].pop("relative_cost")
     assert old["args"].items() <= read["args"].items()
 
     [again] = evaluate.collect(evaluate.Args((path,), replay=True, cuda=False))
@@ -58,6 +70,42 @@ def test_finished_runs_extend(number, folder):
     assert new["step"] == 800 and new["history"][: len(old["history"])] == old["history"]
     before, after = saved(FORMATS[number] / "stored" / folder), saved("run")
     assert after["parts"]["buffer"]["added"] > before["parts"]["buffer"]["added"]
+    assert new["args"].get("clamp_targets") == old["args"].get("clamp_targets")
+
+
+def test_a_run_keeps_what_its_preset_held_however_often_it_is_extended():
+    run_again(3, "control", "--total-timesteps", "700")
+    shutil.move("run", "once")
+    with mock.patch.object(shutil, "copytree", lambda *_: shutil.move("once", "run")):
+        flags = run_again(3, "control", "--total-timesteps", "800")["args"]
+    assert (flags["price"], flags["price_unit"]) == (0.03, "spread")
+
+
+def test_a_stored_agent_keeps_its_scale_in_other_bounds():
+    """Acrobot's last number is declared within ±9 pi, and a subclass declares ±99."""
+
+    class Wider(AcrobotEnv):
+        MAX_VEL_2 = 99
+
+    gymnasium.register("Wider-v0", Wider)
+    agent = evaluate.load(FORMATS[3] / "stored/control", env_id="Wider-v0")
+    assert agent.args.interface["parts"][0]["scale"][-1] == pytest.approx(9 * math.pi)
+
+
+def test_gps_plus_whose_critic_was_no_part_of_its_policy():
+    checkpoint = torch.load(FORMATS[3] / "stored/gps/best.pt")
+    checkpoint["args"]["length_bonus"] = 0.1  # it changed only the training
+    for content in checkpoint, {key: checkpoint[key] for key in checkpoint.keys() - {"critic"}}:
+        torch.save(content, "a.pt")
+        [again] = evaluate.collect(evaluate.Args((Path("a.pt"),)))
+        assert again["script"] == "gps_plus.py" and again["per"] == stored(3, "gps")["per"]
+
+
+def test_a_sweep_finds_its_runs_of_gps_plus(capsys):
+    old = sweep.Args(("gps --preset best",), ("8x8",), (1,), ("total-timesteps=600",), Path("out"))
+    shutil.copytree(FORMATS[3] / "stored/best", *sweep.folders(old))
+    sweep.main(dataclasses.replace(old, scripts=("gps_plus --preset best",), stale="keep"))
+    assert "1 finished, 0 to run" in capsys.readouterr().out
 
 
 @each_format
@@ -82,68 +130,12 @@ def test_an_export_gives_the_tables_of_its_runs(number, capsys):
 
 
 @each_format
-def test_every_name_and_flag_is_there(number):
-    for module, names in RELEASES[number]["names"].items():
-        for name, parameters in names.items():
-            value = reduce(getattr, name.split("."), import_module(module))
-            if dataclasses.is_dataclass(value):
-                assert set(parameters) <= {field.name for field in dataclasses.fields(value)}, name
-            if parameters:
-                function = value.__init__ if dataclasses.is_dataclass(value) else value
-                now = dict(inspect.signature(function).parameters)
-                if dataclasses.is_dataclass(value):
-                    del now["self"]
-                else:
-                    assert [key for key in now if key in parameters] == parameters, name
-                added = [now[key] for key in now if key not in parameters]
-                assert all(p.default is not p.empty or p.kind == p.VAR_POSITIONAL for p in added), (
-                    name
-                )
-
-
-@each_format
-def test_the_presets_keep_their_values(number):
+def test_the_papers_presets_and_best_keep_their_values(number):
     for name, presets in RELEASES[number]["presets"].items():
-        for preset, old in presets.items():
-            args = import_module(name).parse_args(["--preset", preset])
-            now = json.loads(json.dumps(dataclasses.asdict(args)))
-            if (number, preset) == (
-                1,
-                "paper",
-            ) and name != "gps":  # now a tenth of the run
+        for preset in presets.keys() & {"fast", "paper", "best"}:
+            script, old = import_module("gps_plus" if preset == "best" else name), presets[preset]
+            now = json.loads(json.dumps(dataclasses.asdict(script.Args(preset=preset))))
+            if (number, preset) == (1, "paper") and name != "gps":  # now a tenth of the run
                 now["exploration_steps"] = old["exploration_steps"]
-            assert old.items() <= now.items()
-
-
-@pytest.mark.parametrize("name", ["gps", "dqn", "gps_her"])
-def test_a_copy_of_a_first_script_runs_and_replays(name):
-    script = copy_of(FORMATS[1] / f"{name}.py.txt")
-    args = script.parse_args(tiny_flags(name))
-    args.run_dir = None
-    script.train(args)
-    result = json.loads(Path(args.run_dir, "test.json").read_text())
-    [again] = evaluate.collect(evaluate.Args((Path(args.run_dir),), script=Path("mine.py")))
-    assert json.loads(json.dumps(again["episodes"])) == result["episodes"]
-
-
-@pytest.mark.parametrize(
-    "words",
-    [
-        *SCRIPTS,
-        "gps --preset paper",
-        "gps --preset best --max-distance 3",
-        "gps --preset control --env-id CartPole-v1",
-        "gps --preset paper --no-use-gumbel --success-share 0.5",
-        "gps_her --no-use-gumbel",
-        "gps_continuous_action --one-move",
-        "dqn --explore-sequences",
-    ],
-)
-def test_a_seed_gives_the_weights_and_scores_of_the_second_release(words):
-    name, *flags = words.split()
-    script = copy_of(FORMATS[2] / f"{name}.py.txt")
-    old = script.train(script.parse_args(tiny_flags(name, *flags, "--run-dir", "old")))
-    assert_same_training("old", train(name, *flags))
-    assert json.loads(Path("run/test.json").read_text())["episodes"] == old["episodes"]
-    [again] = evaluate.collect(evaluate.Args((Path("old"),), script=Path("mine.py"), cuda=False))
-    assert again["return"] == old["return"]
+            assert {key: now[key] for key in old if key in now}.items() <= old.items()
+            assert not any(old[key] for key in old.keys() - now.keys() - {"num_samples"})

@@ -40,6 +40,7 @@ class Habits(gymnasium.Env):
 
     def __init__(self, observation="float64", action="shifted", ends=True, shared_chance=False):
         self.observation_space, self.action_space = OBSERVATIONS[observation], ACTIONS[action]
+        self.observation_space.seed(0)  # or each copy would be another environment
         self.obs, self.ends, self.shared_chance = (
             self.observation_space.sample(),
             ends,

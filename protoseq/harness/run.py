@@ -62,8 +62,8 @@ class Run:
         self._check()
 
         device = next(policy.parameters()).device.type
-        self._header = make_header(args, env, make_env, script) | self._scoring.fingerprints()
-        self._header |= {"algorithm": algorithm, "device": device}
+        self._header: dict[str, Any] = make_header(args, env, make_env, script)
+        self._header |= {"algorithm": algorithm, "device": device} | self._scoring.fingerprints()
         names = Path(args.env_id).stem, self._header["args"]["exp_name"], args.seed
         self.dir = Path(args.run_dir) if args.run_dir else files.new_run_dir(*names)
         self._header["args"]["run_dir"] = str(self.dir)

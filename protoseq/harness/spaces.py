@@ -258,7 +258,7 @@ def _converter(part: dict[str, Any], space: Any, alone: bool) -> Callable[[Any],
     if part["kind"] == "vector":
         centre, scale, loose = (np.array(part[key]) for key in ("centre", "scale", "loose"))
         tame = (lambda x: np.where(loose, np.arcsinh(x), x)) if loose.any() else (lambda x: x)
-        return lambda value: tame((np.ravel(value) - centre) / scale).astype(np.float32)
+        return lambda value: np.asarray(tame((np.ravel(value) - centre) / scale), np.float32)
 
     def image(value: Any) -> np.ndarray:
         if (given := np.shape(value)) != space.shape and _squeezed(given) != _squeezed(space.shape):

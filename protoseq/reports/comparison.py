@@ -13,7 +13,7 @@ from .tables import Table
 class Comparison(NamedTuple):
     mazes: list[str]
     methods: list[str]  # the trained ones
-    controls: list[str]  # their replays
+    replays: list[str]  # those played again with a change
     groups: dict[tuple[str, str], Group]  # by maze and method
 
     @property
@@ -25,7 +25,7 @@ class Comparison(NamedTuple):
         return list(group.runs.values()) if group else []
 
     def on(self, maze: str) -> list[Result]:
-        return [run for method in self.methods + self.controls for run in self.runs(maze, method)]
+        return [run for method in self.methods + self.replays for run in self.runs(maze, method)]
 
     def everything(self) -> list[Result]:
         return [run for maze in self.mazes for run in self.on(maze)]

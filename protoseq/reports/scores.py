@@ -134,7 +134,7 @@ def final_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Tabl
 def _ranked(found: Comparison, name: str, interval: Interval, maze: str, method: str) -> str:
     """A cell, in bold if all methods on this maze had the same test, and none a better mean."""
     means = {}
-    for each in found.methods + found.controls:
+    for each in found.methods + found.replays:
         runs = found.runs(maze, each)
         too_few = name in ("per", "sgf") and runs and fmean(known(runs, "asr")) < 0.5
         if known(runs, name) and score(name).best and not too_few:  # those count solved tasks only

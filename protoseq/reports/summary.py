@@ -18,7 +18,7 @@ def summary_tables(
 ) -> Iterator[Table]:
     for some, names, _ in kinds(groups):
         found = arrange(some, short_names(some, renamed))
-        methods = found.methods or found.controls
+        methods = found.methods or found.replays
         for name in names if len(found.mazes) > 1 else ():
             title = f"{score(name).title}: mean over the seeds ± its {INTERVALS[interval]}"
             yield from _split(found.table(title, methods, partial(_short, found, name, interval)))
@@ -45,7 +45,7 @@ def _by_method(found: Comparison, names: list[str], interval: Interval) -> Table
         return "–".join(map(str, dict.fromkeys([min(numbers), max(numbers)])))
 
     [maze, *others], rows = found.mazes, []
-    for method in found.methods + found.controls:
+    for method in found.methods + found.replays:
         own = [group for (_, name), group in found.groups.items() if name == method]
         runs = [run for group in own for run in group.runs.values()]
         moves = list(map(moves_of, runs))

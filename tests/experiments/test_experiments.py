@@ -15,10 +15,13 @@ import evaluate
 import gps_continuous_action
 import maze_env
 from experiments import _sb3_td3, paper, plot, tables
-from experiments._plot_findings import _failed_share
 from experiments._pool import outside_pool, random_floor
+from experiments.plot import _failed_share
 from maze_env import UserError
+from protoseq.harness.decoders import DECODER_PATH
+from protoseq.harness.files import load
 from protoseq.reports.figures import band
+from protoseq.reports.results import caveat, export_results, read_results
 
 
 def planned(capsys, name, **changes):
@@ -59,13 +62,13 @@ def test_main_has_gps_plus_except_under_the_papers_preset(capsys):
 
 
 def test_the_stored_controls_on_hopper_have_the_settings_of_their_commands():
-    stored = maze_env.read_results(ROOT / "results/hopper.runs.jsonl")
+    stored = read_results(ROOT / "results/hopper.runs.jsonl")
     sweeps = dict(paper._runs(paper.Args(name="hopper")))
     assert {run["label"] for run in stored} == set(sweeps)
     for run in stored:
         name, *flags = sweeps[run["label"]].scripts[0].split()
         script = _sb3_td3 if "td3" in name else gps_continuous_action
-        preset, flags = maze_env.read_preset(script.PRESETS, flags)
+        preset, flags = (script._Args if "td3" in name else script.Args).for_flags(flags)
         args = tyro.cli(type(preset), args=flags, default=preset)
         for flag in "learning_starts", "train_frequency", "hold", "one_move", "effort_penalty":
             assert getattr(args, flag, None) == run["args"].get(flag), (run["label"], flag)
@@ -77,13 +80,13 @@ def test_hindsight_has_no_paper_preset(capsys):
 
 
 def test_an_experiment_trains_replays_and_exports(capsys, monkeypatch):
-    two = paper._Experiment({"Mine": "gps --use-gumbel", "DQN": "dqn"}, ("8x8",), controls=True)
+    two = paper._Experiment({"Mine": "gps --use-gumbel", "DQN": "dqn"}, ("8x8",), replays=True)
     monkeypatch.setitem(paper._EXPERIMENTS, "main", two)
     grid = ("total-timesteps=100", "test-size=20", "val-size=2")
     args = paper.Args(name="main", seeds=(1,), grid=grid, export=Path("short"))
     paper.main(args)
     printed = capsys.readouterr().out
-    results = maze_env.read_results(Path("short.runs.jsonl"))
+    results = read_results(Path("short.runs.jsonl"))
     assert [run["label"] for run in results] == ["Mine", "Mine, greedy", "DQN", "DQN, ε 0.1"]
     [own] = Path("runs/paper").glob("*dqn*/test.json")
     assert results[2]["asr"] == json.loads(own.read_text())["asr"]
@@ -147,8 +150,8 @@ def test_failures_are_laid_at_their_goals():
 
 
 def test_each_part_of_best_is_taken_away_alone(capsys):
-    whole, *others = planned(capsys, "best-parts", seeds=(1,))
-    fast = vars(import_module("gps").PRESETS["fast"])
+    whole, *others = planned(capsys, "plus-parts", seeds=(1,))
+    fast = vars(import_module("gps_plus").Args(preset="fast"))
     for run in others:
         changed = {name for name, value in vars(run).items() if value != getattr(whole, name)}
         assert len(changed) > 1 and all(vars(run)[n] == fast[n] for n in changed - {"run_dir"})
@@ -165,17 +168,21 @@ def test_reduced_runs_state_their_share_of_the_papers_samples(capsys):
     evaluate.main(evaluate.Args((stored,)))
     titles = [line for line in capsys.readouterr().out.splitlines() if line.startswith("###")]
     assert titles
-    titles += [table.title for table in tables.tables(tables.read([stored]))]
+    titles += [table.title for table in tables.tables(tables.read_all([stored]))]
     assert all("(DQN 16.7%, GPS 8.33% of the paper" in title for title in titles)  # 1/6, 1/12
 
 
 @pytest.mark.parametrize("algorithm", ["GPS", "GPS-D", "DQN", "DAR", "TempoRL"])
 def test_only_a_changed_paper_preset_states_a_share(algorithm):
-    presets = import_module(algorithm.lower().removesuffix("-d")).PRESETS
+    script = import_module(algorithm.lower().removesuffix("-d"))
 
     def caveat(preset, **changes):
-        run = {"algorithm": algorithm, "preset": preset, "args": vars(presets[preset]) | changes}
-        return maze_env.caveat([run])
+        run = {
+            "algorithm": algorithm,
+            "preset": preset,
+            "args": vars(script.Args(preset=preset)) | changes,
+        }
+        return caveat([run])
 
     assert caveat("paper") == caveat("fast") == ""
     assert caveat("paper", batch_size=64) == f" ({algorithm} 25% of the paper's samples per move)"
@@ -186,7 +193,7 @@ def test_caveats_add_up_and_skip_runs_that_have_no_share():
     runs = [reduced | {"algorithm": name} for name in ("DQN", "DQN-HER", "My method")]
     runs.append({"algorithm": "GPS", "preset": "paper", "args": {}})  # a copy with other flags
     expected = " (HER is not the paper's protocol) (DQN 25% of the paper's samples per move)"
-    assert maze_env.caveat(runs) == expected
+    assert caveat(runs) == expected
 
 
 def test_the_band_is_students_interval():
@@ -205,7 +212,7 @@ def test_the_papers_novel_sequences_are_outside_the_pool():
 
 def test_the_random_floor_agrees_with_a_plain_loop():
     env = maze_env.MazeEnv("8x8", split="test")
-    pool = maze_env.load(maze_env.DECODER_PATH, "decoder")["pool"].numpy()
+    pool = load(DECODER_PATH, "decoder")["pool"].numpy()
     env.reset(seed=0)
     solved = 0
     for _ in range(1000):
@@ -216,7 +223,6 @@ def test_the_random_floor_agrees_with_a_plain_loop():
 
 
 def test_every_figure_is_drawn_from_the_results(tmp_path, monkeypatch):
-    pytest.importorskip("sklearn")
     monkeypatch.chdir(ROOT)
     figures = saved_figures(monkeypatch)
     plot.everything(tmp_path)
@@ -238,33 +244,28 @@ def saved_figures(monkeypatch):
 def test_a_curve_shows_the_mean_of_its_seeds(monkeypatch):
     runs = [result("GPS", 1, 0, [0.1, 0.5]), result("GPS", 2, 0, [0.3, 0.9])]
     figures = saved_figures(monkeypatch)
-    plot.curves((maze_env.export_results([{"format": 1} | run for run in runs], Path("a")),))
+    plot.curves((export_results([{"format": 1} | run for run in runs], Path("a")),))
     [line] = figures[0].axes[0].lines
     assert line.get_label() == "GPS" and line.get_ydata() == pytest.approx([0.2, 0.7])
 
 
 def test_a_held_action_is_drawn_at_its_share_of_the_decisions(monkeypatch):
-    [run, *_] = maze_env.read_results(ROOT / "results/continuous.runs.jsonl")
+    [run, *_] = read_results(ROOT / "results/continuous.runs.jsonl")
     runs = [run | {"seed": n, "moves_per_decision": n, "return": -n} for n in (2, 4)]
     figures = saved_figures(monkeypatch)
-    plot.decisions((maze_env.export_results(runs, Path("a")),), run["env_id"])
+    plot.decisions((export_results(runs, Path("a")),), run["env_id"])
     assert figures[0].axes[0].collections[0].get_offsets().tolist() == [[50, -2], [25, -4]]
 
 
 def test_plots_of_a_run_and_their_refusals():
     folder = train("dqn", "--exp-name", "$1 and $2")
     plot.curves((folder,), Path("curves.svg"))
-    plot.episodes((folder,), "8x8", Path("episodes.png"))
     assert "Validation: ASR" in Path("curves.svg").read_text("utf-8")
     for draw, message in [
         (lambda: plot.curves((folder,), Path("curves.txt")), "suffix"),
-        (lambda: plot.episodes((folder,)), "can be 8x8"),
         (lambda: plot.difference((folder,)), "must name two"),
         (lambda: plot.failures((folder,)), "can be 8x8"),
         (lambda: plot.decisions((folder,)), "can be 8x8"),
-        (lambda: plot.lead((folder,)), "experiment `lead`"),
-        (lambda: plot.slip((folder,)), "experiment `slip`"),
-        (lambda: plot.novelty((folder,)), "no sequences of GPS"),
         (lambda: plot.tabular(folder / "test.json"), "not a curves.npz"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -284,16 +285,17 @@ def test_curves_of_any_score_with_truetype_fonts(score):
 def test_the_claim_is_the_papers_recipe_unchanged(capsys):
     paper.main(paper.Args(name="claim", dry_run=True, seeds=(1,)))
     commands = list(map(shlex.split, capsys.readouterr().out.splitlines()[1:]))
-    assert len(commands) == 9
+    assert len(commands) == 1
     allowed = {"env_id", "run_dir", "total_timesteps", "use_gumbel", "exploration_steps"}
     for _, path, *flags in commands:
         script = import_module("gps" if "gps" in Path(path).name else "dqn")
-        args, recipe = vars(script.parse_args(flags)), vars(script.PRESETS["paper"])
+        args, recipe = vars(script.parse_args(flags)), vars(script.Args(preset="paper"))
         assert {name for name in args if args[name] != recipe[name]} <= allowed
 
 
 def test_the_control_sees_the_encodings_and_replays(monkeypatch):
     monkeypatch.setattr("protoseq.dqn.Policy", import_module("protoseq.dqn").Policy)
+    monkeypatch.setattr("protoseq.dqn.SCRIPT", None)
     script = ROOT / "experiments/_dqn_encodings.py"
     command(script, *tiny_flags("dqn", "--preset", "paper", "--total-timesteps", 150))
     agent = evaluate.load("run", script)
@@ -308,9 +310,22 @@ def test_the_axis_keeps_to_the_seeds_unless_it_is_given(monkeypatch):
     runs = [result("GPS", seed, 0, [0]) | {"format": 1} for seed in (1, 2)]
     for run, value in zip(runs, (100, 500)):
         run["history"] = [{"step": 10, "split": "val", "return": value}]
-    path, figures = maze_env.export_results(runs, Path("a")), saved_figures(monkeypatch)
+    path, figures = export_results(runs, Path("a")), saved_figures(monkeypatch)
     plot.curves((path,), score="return")
     plot.curves((path,), score="return", title="$1 or $2", size=(6, 3), xlim=(0, 9), ylim=(0, 600))
     usual, given = (figure.axes[0] for figure in figures)
     assert (usual.get_ylim(), given.get_ylim(), given.get_xlim()) == ((80, 520), (0, 600), (0, 9))
     assert (figures[1].get_figwidth(), figures[1].get_suptitle()) == (6, r"\$1 or \$2")
+
+
+def test_the_released_rule_for_eos_by_hand():
+    script, env = import_module("experiments._released_eos"), maze_env.MazeEnv("8x8", step_limit=14)
+    policy = script.Policy(args := script.Args(), env.observation_space, env.action_space)
+    policy.actor = policy.decoder = torch.nn.Identity()
+    logits = torch.eye(5)[torch.tensor([[4, 2, 4, 3], [4, 4, 1, 0]])]
+    assert policy.tokens(logits).tolist() == [[2, 2, 4, 3], [4, 4, 1, 0]]
+    assert policy.one_hot(logits).argmax(2).tolist() == [[2, 2, 4, 3], [4, 4, 1, 0]]
+
+    env = maze_env.MazeEnv("8x8", tasks=[((0, 0), (7, 7))], step_limit=14)
+    stored, _ = script.play_episode(env, policy, [[3, 2, 4, 1] + [4] * 6], 1, args, "cpu")
+    assert [row[1][:4] for row in stored[:3]] == [[3, 4, 4, 4], [3, 2, 4, 1], [2, 4, 1, 4]]

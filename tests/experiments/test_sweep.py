@@ -49,6 +49,7 @@ def test_every_combination_gets_a_folder(capsys):
     [
         ({"scripts": ("nothing",)}, "no script 'nothing'"),
         ({"grid": ("tau",)}, "flag=value"),
+        ({"grid": ("exp-name=it's",)}, "put quotes around"),
         ({"grid": ("seed=1,2",)}, "sets --seed itself"),
         ({"grid": ("total-timesteps=1,2",)}, "one value"),
     ],
@@ -58,14 +59,15 @@ def test_bad_sweeps(changes, message):
         sweep.main(replace(SMALL, **changes))
 
 
-def test_skips_extends_and_tidies(capsys):
+def test_skips_extends_and_deletes_no_file_that_was_kept(capsys):
     sweep.main(replace(SMALL, keep_resume=True))
     [folder] = Path("out").iterdir()
     longer = replace(SMALL, grid=("total-timesteps=2e2",))
     sweep.main(longer)
     assert json.loads((folder / "test.json").read_text())["step"] == 200
     assert "Resuming at step 1" in (log := (folder / "log.txt").read_text())
-    assert not (folder / "resume.pt").exists()
+    sweep.main(replace(longer, seeds=(1, 2)))
+    assert [path.parent for path in Path().glob("out/*/resume.pt")] == [folder]  # it was kept
     sweep.main(longer)
     assert (
         "1 finished, 0 to run" in capsys.readouterr().out
@@ -92,11 +94,11 @@ def test_failures_are_listed_with_their_logs(launcher, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("entry", "expected"),
     [
-        ("exp-name=my run,it's,'a, b',#1", [["my run"], ["it's"], ["a, b"], ["#1"]]),
-        ('exp-name=say "hi",C:\\new', [['say "hi"'], ["C:\\new"]]),
+        ("exp-name=my run,\"it's\",'a, b',#1", [["my run"], ["it's"], ["a, b"], ["#1"]]),
+        ("exp-name='say \"hi\"',C:\\new", [['say "hi"'], ["C:\\new"]]),
         ("exp-name=true,1 2", [["true"], ["1 2"]]),
         ("layers=512 32,8", [["512", "32"], ["8"]]),
-        ("env-kwargs=a=1 b=[1, 2],a=x y", [["a=1", "b=[1, 2]"], ["a=x y"]]),
+        ("env-kwargs='a=1 b=[1, 2]',a=x y", [["a=1", "b=[1, 2]"], ["a=x y"]]),
     ],
 )
 def test_grid_values_arrive_as_typed(entry, expected):
@@ -111,8 +113,11 @@ def test_stale_runs_are_named_and_redone(edited, capsys, monkeypatch):
     args = replace(SMALL, scripts=("mine --buffer-size 500",), env_ids=("map.txt",))
     sweep.main(args)
     sweep.main(args)
+    with open("mine.py", "a") as file:
+        file.write('# A comment,\n"""and a docstring, make no new version."""\n')
+    sweep.main(args)
     with open(edited, "a") as file:
-        file.write("#...\n")
+        file.write("#...\n" if edited == "map.txt" else "changed = True\n")
     with pytest.raises(UserError, match="1 runs are stale; add --stale redo"):
         sweep.main(args)
     assert f"is stale: {edited} changed" in capsys.readouterr().err
@@ -132,6 +137,16 @@ def test_the_runs_are_spread_over_the_gpus(visible, cards, monkeypatch):
     with pytest.raises(UserError, match="4 of 4 runs failed"):
         sweep.main(replace(SMALL, scripts=("card.py",), seeds=(1, 2, 3, 4), workers=4))
     assert "".join(sorted(log.read_text() for log in Path().glob("out/*/log.txt"))) == cards
+
+
+def test_few_jobs_wait_for_one_card(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr(_launchers, "ThreadPoolExecutor", pool := Mock(side_effect=KeyError))
+    for flag, workers in ("--cuda", 4), ("--no-cuda", 16):
+        with pytest.raises(KeyError):
+            next(_launchers.on_cores([Mock(command=[flag])] * 20, SMALL))
+        pool.assert_called_with(workers)
 
 
 def test_no_array_is_larger_than_slurm_allows(monkeypatch):

@@ -1,6 +1,5 @@
 """Decoders from data and on demand, warm starts, and plans that are cut."""
 
-import json
 import re
 import shlex
 import shutil
@@ -13,86 +12,28 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT, SCRIPTS, assert_same_training, command, copy_of, saved, tiny_flags, train
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dqn
 import evaluate
 import gps_pretrain_decoder as pretrain
 import maze_env
+from experiments import sweep
 from maze_env import UserError
+from protoseq.harness.files import load
+from protoseq.reports.groups import group_results
 
 PAGE = (ROOT / "docs/decoders.md").read_text("utf-8")
-EPISODES = [[0, 1, 3], [2, 2]]
 
 
-def block(language):
-    return re.search(rf"```{language}\n(.*?)```", PAGE, re.S)[1]
-
-
-def read(text, actions=4):
-    Path("a.txt").write_bytes(text.encode())
-    return maze_env.read_sequences("a.txt", actions)
+def block(language, word=""):
+    blocks = re.findall(rf"```{language}\n(.*?)```", PAGE, re.S)
+    return next(each for each in blocks if word in each)
 
 
 def methods(*folders):
     results = evaluate.collect(evaluate.Args(tuple(map(Path, folders))))
-    return [(group.method, len(group.runs)) for group in maze_env.group_results(results)]
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "0 1 3\n2 2",
-        "\ufeff0,1,3\r\n\r\n2,2,\r\n",
-        '"0";"1";"3"\n"2";"2";""',
-        "# mine\n0\t1\t3 # good\n2\t2",
-        "[[0, 1, 3],\n [2, 2]]",
-        "[[0, 1, 3], [2, 2]]",
-        "0.0 1.0 3.0\n2.000e+00 2.000e+00",
-        "013\n22",
-    ],
-)
-def test_text_as_people_write_it(text):
-    assert read(text) == EPISODES
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("0 1\n\n2 4", "line 3: '4' is no action from 0 to 3; see --num-actions"),
-        ("0 1\n-1 2", "line 2: '-1' is no action"),
-        ("0 1.5", "line 1: '1.5' is no action"),
-        ("My demos\n0 1", "line 1: 'My' is no action"),
-        ("\n", "line 1: there is no episode"),
-        ("0\n1\n2", "one action a line"),
-    ],
-)
-def test_a_fault_names_its_line(text, message):
-    with pytest.raises(UserError, match=message):
-        read(text)
-
-
-def test_runs_give_their_successes():
-    episodes = json.loads((train("dqn", test_size=60) / "test.json").read_text())["episodes"]
-    won = [list(map(int, "".join(e["plans"]))) for e in episodes if e["success"]]
-    assert maze_env.read_sequences(".", 4) == maze_env.read_sequences("run/test.json", 4) == won
-    assert 0 < len(won) < 60
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_minari(monkeypatch):
-    minari = pytest.importorskip("minari")
-    from minari.data_collector import EpisodeBuffer
-
-    monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path("data").resolve()))
-    buffers = []
-    for actions in EPISODES:
-        zeros, flags = [0] * len(actions), [False] * len(actions)
-        buffers.append(EpisodeBuffer(None, None, None, [0, *zeros], actions, zeros, flags, flags))
-    minari.create_dataset_from_buffers("mine/cliff-v0", buffers, gymnasium.make("CliffWalking-v1"))
-    for source in "mine/cliff-v0", "data/mine/cliff-v0":
-        assert maze_env.read_sequences(source, 4) == EPISODES
-    with pytest.raises(UserError, match="no Minari dataset"):
-        maze_env.read_sequences("nothing.txt", 4)
+    return [(group.method, len(group.runs)) for group in group_results(results)]
 
 
 def test_frequent_windows_count_for_more_and_every_move_is_there():
@@ -105,18 +46,18 @@ def test_frequent_windows_count_for_more_and_every_move_is_there():
 def test_held_out_windows_are_never_trained_on(capsys):
     Path("a.txt").write_text("0 0 0\n" * 4 + "1 2 3")
     pretrain.train(pretrain.Args(sequences="a.txt", steps=150, sequence_length=3, output="d.pt"))
-    assert [1, 2, 3] not in maze_env.load("d.pt", "decoder")["pool"].tolist()
+    assert [1, 2, 3] not in load("d.pt", "decoder")["pool"].tolist()
     own, held_out = map(float, re.findall(r"Exact match\D*([\d.]+\d)", capsys.readouterr().out))
     assert own > 0.9 and held_out < 0.6
 
 
 def test_the_lock_opens_only_with_the_demonstrations():
-    Path("lock.py").write_text(block("python"))
+    Path("lock.py").write_text(block("python", "Lock"))
     Path("demos.txt").write_text(block("text"))
-    for line in block("sh").splitlines():
+    for line in block("sh", "demos").splitlines():
         _, script, *flags = shlex.split(line)
         command(ROOT / script, *flags)
-    groups = maze_env.group_results(evaluate.collect(evaluate.Args((Path("runs"),))))
+    groups = group_results(evaluate.collect(evaluate.Args((Path("runs"),))))
     assert {group.method: group.first["return"] for group in groups} == {
         "GPS+ (decoder=demos.pt)": pytest.approx(1, abs=0.5),
         "GPS+": 0,
@@ -205,9 +146,67 @@ def test_only_the_first_moves_are_executed(name):
 
 
 def test_the_documented_cut_changes_training_and_scores_alike():
+    [cut] = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/gps-plus.md").read_text("utf-8"), re.S)
     script = copy_of(
-        "gps.py", [re.sub(rf"(?m)^\{sign}.*\n|^.", "", block("diff")) for sign in "+-"]
+        "gps_plus.py",
+        [re.sub(rf"(?m)^\{sign}.*\n|^.", "", cut) for sign in "+-"],
     )
-    result = script.train(script.parse_args(tiny_flags("gps", "--start-e", 0, "--end-e", 0)))
+    result = script.train(script.parse_args(tiny_flags("gps_plus", "--start-e", 0, "--end-e", 0)))
     actions = saved("run")["parts"]["buffer"]["columns"][1]
     assert longest(result) == np.max((actions != 4).sum(1).numpy()) == 2
+
+
+@pytest.mark.parametrize("fault", ["cut", "read-only"])
+def test_a_cache_that_fails_costs_only_time(fault, monkeypatch):
+    run = subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda words, **k: run([*words, "--steps=1"], **k))
+    cached = Path("cache/protoseq/decoder_length_2.pt" if fault == "cut" else "cache")
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    cached.write_bytes(b"PK")  # as `cache`, this file leaves no room for the folder
+    assert load(train("gps", "--sequence-length", 2) / "decoder.pt", "decoder")["num_actions"] == 4
+
+
+TRANSFORMER = """class Autoregressive(nn.Module):
+    def __init__(self, latent_size, length, tokens, width):
+        super().__init__()
+        self.places, self.head = nn.Parameter(torch.randn(length, latent_size)), nn.Linear(16, tokens)
+        self.layer = nn.TransformerEncoderLayer(latent_size, 2, width, 0.5, batch_first=True)
+
+    def forward(self, latent):
+        return self.head(self.layer(latent[:, None] + self.places))
+"""
+
+
+@pytest.mark.parametrize("kind", ["documented", "Transformer"])
+def test_another_decoder_pretrains_trains_resumes_replays_and_is_watched(kind, capsys):
+    code = block("python", "Autoregressive") if kind == "documented" else TRANSFORMER
+    assert kind != "documented" or code in (ROOT / "experiments/_autoregressive.py").read_text()
+    source = (ROOT / "gps.py").read_text("utf-8")
+    old = source[source.index("def make_decoder") :].partition("\n\n\n")[0]
+    edit = old, f"{code}\n\n{block('python', 'def make_decoder')}"
+    vae, script = copy_of("gps_pretrain_decoder.py", edit, name="vae.py"), copy_of("gps.py", edit)
+    vae.train(vae.Args(steps=3, sequence_length=4, output="own.pt"))
+    watched = sweep.Args(("mine.py",), ("8x8",), (1,), dry_run=True)
+    [folder] = sweep.folders(watched)
+    for steps, place in (200, folder), (400, folder), (400, "alone"):
+        flags = "--decoder-path", "own.pt", "--total-timesteps", steps, "--run-dir", place
+        result = script.train(script.parse_args(tiny_flags("gps", *flags)))
+    assert_same_training(folder, "alone")
+    [again] = evaluate.collect(evaluate.Args((folder,), script=Path("mine.py")))
+    assert again["return"] == result["return"] and longest(result) <= 4
+
+    for stale in False, True:
+        sweep.main(watched)
+        assert ("own.pt changed since" in capsys.readouterr().err) == stale
+        vae.train(vae.Args(steps=1, sequence_length=4, output="own.pt"))
+
+
+def test_the_logs_tell_a_collapsed_actor_from_a_collapsed_decoder():
+    found = []
+    for output in "self.mlp(features)", "self.decoder(self.actor(obs))":
+        script = copy_of("gps.py", (output, f"0 * {output}"))
+        flags = "--no-use-gumbel", "--total-timesteps", 1000, "--run-dir", len(found)
+        script.train(script.parse_args(tiny_flags("gps", *flags, "--step-limit", 20)))
+        log = EventAccumulator(str(len(found))).Reload()
+        found.append([log.Scalars(f"plans/{x}")[-1].value for x in ("proto_spread", "different")])
+    assert found[0][0] == 0 < found[1][0] and max(found[0][1], found[1][1]) <= 10

@@ -4,18 +4,20 @@ no values, so that an update which reads one back fails. A real GPU is used too,
 
 import inspect
 import json
+import os
 from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
 
 import pytest
 import torch
 from conftest import (
     BOTH_PRESETS,
+    ROOT,
     SCRIPTS,
     assert_same_training,
+    command,
     copy_of,
     saved,
     tiny_args,
@@ -23,14 +25,13 @@ from conftest import (
     train,
 )
 from cuda_stand_in import stand_in
-from gymnasium.spaces import Box
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import evaluate
 import gps_pretrain_decoder as pretrain
 import maze_env
-from maze_env import UserError
+from protoseq.harness.files import load
 
 META = torch.device("meta")
 needs_gpu = pytest.mark.usefixtures("real_gpu")
@@ -75,7 +76,7 @@ class Built(Exception):
     ("name", "flags"),
     [(name, "") for name in SCRIPTS]
     + [(name, "--preset paper") for name in BOTH_PRESETS]
-    + [(name, "--preset control") for name in BOTH_PRESETS],
+    + [(name, "--preset control") for name in [*BOTH_PRESETS, "gps_plus"]],
 )
 def test_the_real_updates_and_the_policy_stay_on_the_device(name, flags, monkeypatch):
     def stop(*_):
@@ -86,7 +87,7 @@ def test_the_real_updates_and_the_policy_stay_on_the_device(name, flags, monkeyp
     with monkeypatch.context() as patch, pytest.raises(Built) as built:
         patch.setattr(script, "torch", OnMeta())
         patch.setattr(torch.optim, "Adam", lambda *a, **k: adam(*a, **k | {"fused": False}))
-        patch.setattr(maze_env, "check_sizes", lambda *_, **__: None)
+        patch.setattr(maze_env, "check_buffer", lambda *_, **__: None)
         patch.setattr(maze_env, "Run", stop)
         script.train(args)
     local = SimpleNamespace(**built.value.args[0])
@@ -105,7 +106,7 @@ def test_the_real_updates_and_the_policy_stay_on_the_device(name, flags, monkeyp
         if name == "temporl":
             local.skip_buffer.added = 1
             losses |= local.update_skip(local.skip_buffer.sample(8))
-        script.soft_update(local.critic_pairs if "gps" in name else local.pairs, 0.1)
+        script.soft_update(local.target_policy, local.policy, 0.1)
         moves = local.policy(batch.obs)
     assert moves.is_meta and len(moves) == 8 and all(loss.is_meta for loss in losses.values())
 
@@ -141,7 +142,12 @@ SHORT = [
 
 @pytest.mark.parametrize(
     "words",
-    [*SCRIPTS, "gps --preset paper", "gps --preset best", "gps_continuous_action --preset mujoco"],
+    [
+        *SCRIPTS,
+        "gps --preset paper",
+        "gps_plus --preset control",
+        "gps_continuous_action --preset mujoco",
+    ],
 )
 def test_a_script_trains_resumes_on_the_other_device_replays_and_films(words, gpu):
     name, *flags = words.split()
@@ -171,7 +177,7 @@ def test_a_resumed_run_equals_one_left_alone(name, gpu):
 def test_the_decoder_trains(gpu):
     with gpu():
         pretrain.train(pretrain.Args(steps=3, balance_lengths=True, output="d.pt"))
-    assert len(maze_env.load("d.pt", "decoder")["pool"]) == 400
+    assert len(load("d.pt", "decoder")["pool"]) == 400
 
 
 @pytest.mark.parametrize(
@@ -190,19 +196,6 @@ def test_a_planted_fault_fails(fault):
         script.train(script.parse_args(tiny_flags("gps", "--cuda")))
 
 
-@pytest.mark.parametrize(
-    ("error", "message"),
-    [
-        (torch.OutOfMemoryError("CUDA out of memory"), "GB, more than the cuda has"),
-        (RuntimeError("no kernel image is available\nmore"), "cannot start CUDA: no kernel.*CPU$"),
-    ],
-)
-def test_only_lack_of_memory_is_called_that(error, message, monkeypatch):
-    monkeypatch.setattr(torch, "empty", Mock(side_effect=error))
-    with pytest.raises(UserError, match=message):
-        maze_env.check_sizes(Box(0, 1, (3,)), torch.device("cuda"), 10, 1, [8])
-
-
 @pytest.mark.parametrize(("built_for", "cause"), [(None, "without CUDA"), ("13.0", "CUDA 13.0")])
 def test_a_card_that_goes_unused_is_explained(built_for, cause, monkeypatch, capsys):
     monkeypatch.setattr("shutil.which", lambda name: name == "nvidia-smi")
@@ -211,3 +204,15 @@ def test_a_card_that_goes_unused_is_explained(built_for, cause, monkeypatch, cap
     for cuda in False, True:
         train("dqn", total_timesteps=10, cuda=cuda)
         assert (cause in capsys.readouterr().err) == cuda
+
+
+@pytest.mark.parametrize("script", ["dqn.py", "gps_pretrain_decoder.py"])
+@pytest.mark.parametrize("flag", ["--cuda", "--no-cuda"])
+def test_no_cuda_hides_the_cards_from_adam(script, flag, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    seen, step = set(), torch.optim.Adam.step
+    spy = lambda self: seen.add(os.environ["CUDA_VISIBLE_DEVICES"]) or step(self)  # noqa: E731
+    monkeypatch.setattr(torch.optim.Adam, "step", spy)
+    flags = tiny_flags("dqn", "--total-timesteps", 150) if script == "dqn.py" else ["--steps", 1]
+    command(ROOT / script, *flags, flag)
+    assert seen == {"0" if flag == "--cuda" else "-1"}

@@ -17,14 +17,11 @@ from conftest import (
     BOTH_PRESETS,
     ROOT,
     assert_same_training,
-    copy_of,
     saved,
     tiny_args,
-    tiny_flags,
     train,
 )
 from PIL import Image
-from protoseq.harness.sequences import read_sequences
 
 import evaluate
 import gps
@@ -34,15 +31,15 @@ import gps_pretrain_decoder as pretrain
 import maze_env
 import temporl
 from maze_env import UserError
+from protoseq.harness.environments import DECLARED
 
 CPU = torch.device("cpu")
 CONTINUOUS = "gps_continuous_action"
 
 
 def run(name, env_id="toy_envs:Habits-v0", *flags, **keywords):
-    args = tiny_args(
-        name, "--env-id", env_id, "--total-timesteps", 200, *flags, env_kwargs=keywords
-    )
+    changes = {"env_kwargs": keywords} if keywords else {}
+    args = tiny_args(name, "--env-id", env_id, "--total-timesteps", 200, *flags, **changes)
     return import_module(name).train(args)
 
 
@@ -59,7 +56,7 @@ def assert_replays_without_us(result, **keywords):
     assert result["moves_per_decision"] == pytest.approx(sum(map(len, plans)) / len(plans))
 
 
-@pytest.mark.parametrize("name", BOTH_PRESETS)
+@pytest.mark.parametrize("name", ["gps_plus", "temporl"])
 @pytest.mark.parametrize("observation", list(toy_envs.OBSERVATIONS)[:-2])
 def test_every_kind_of_observation(name, observation):
     result = run(name, observation=observation)
@@ -86,7 +83,8 @@ def test_every_kind_of_observation(name, observation):
     ],
 )
 def test_observations_by_hand(observation, value, expected):
-    env = maze_env.make(gps.Args("toy_envs:Habits-v0", env_kwargs={"observation": observation}))
+    keywords = {"observation": observation}
+    env = maze_env.make(gps.Args("toy_envs:Habits-v0", env_kwargs=keywords, interface=DECLARED))
     env.unwrapped.obs = value
     assert env.reset()[0].tolist() == np.asarray(expected).tolist()
 
@@ -131,13 +129,14 @@ def test_returns_are_compared_and_filmed(capsys):
     evaluate.main(evaluate.Args((Path("runs"),), "csv"))
     out = capsys.readouterr().out
     difference = results[0]["return"] - results[1]["return"]
-    assert "McNemar" not in out and f",{difference:.2f}," in out.split("Wilcoxon")[1]
+    assert "McNemar" not in out and f",{difference:.2f}" in out.split("Wilcoxon")[1]
 
 
-def test_minigrid(capsys):
+def test_minigrid():
     pytest.importorskip("minigrid")
     assert_replays_without_us(run("dqn", "minigrid:MiniGrid-Empty-5x5-v0", "--val-size", 1))
-    assert capsys.readouterr().err.count("left out: mission") == 1
+    with pytest.raises(UserError, match="mission is text that changes"):
+        run("dqn", "minigrid:MiniGrid-GoToDoor-5x5-v0", "--run-dir", "other")
 
 
 def test_minigrids_codes_are_one_hot_when_flat():
@@ -153,7 +152,7 @@ def test_minigrids_codes_are_one_hot_when_flat():
 def test_the_demonstrations_open_their_doors():
     pytest.importorskip("minigrid")
     env = gymnasium.make("minigrid:MiniGrid-DoorKey-6x6-v0")
-    episodes = read_sequences(str(ROOT / "experiments/doorkey.txt"), 7)
+    episodes = maze_env.read_demonstrations(str(ROOT / "experiments/doorkey.txt"), None, {}, 7)[0]
     assert len(episodes) == 20 and sum(map(len, episodes)) == 246
     for seed, episode in enumerate(episodes):
         env.reset(seed=seed)
@@ -175,10 +174,10 @@ def test_minatar_needs_no_import_and_its_bits_stay_bits():
         ("gps", "no_such_package:A-v0", {}, "needs the module no_such_package"),
         ("gps", "Pendulum-v1", {}, "continuous; use gps_continuous_action.py"),
         ("dqn", "CartPole-v1 --slip 0.1", {}, "--slip is for mazes"),
-        ("dqn", "CartPole-v1 --preset paper", {}, "for the paper's mazes"),
+        ("dqn", "CartPole-v1 --preset paper", {}, "the preset paper.* is for mazes"),
         ("dqn", "CartPole-v1", {"colour": 1}, "unexpected keyword argument 'colour'$"),
-        ("gps_her", "CartPole-v1", {}, "hindsight goals need one of our mazes"),
-        (CONTINUOUS, "CartPole-v1", {}, "discrete; use gps.py"),
+        ("gps_her", "CartPole-v1", {}, "needs one of our mazes"),
+        (CONTINUOUS, "CartPole-v1", {}, "discrete; use gps_plus.py"),
         (CONTINUOUS, "8x8", {}, "discrete; use gps.py"),
         (CONTINUOUS, "Habits-v0", {"action": "unbounded"}, "unbounded"),
         ("dqn", "Habits-v0", {"action": "pair"}, "must be Discrete"),
@@ -209,16 +208,16 @@ def test_combinations_are_numbered_and_stored_as_the_environments_own(name, acti
     assert len({str(plan) for episode in random_moves for plan in episode["plans"]}) == count
 
 
-@pytest.mark.parametrize("source", ["dqn.py", "tests/format_2/dqn.py.txt"])
-def test_pixels_are_bytes_seen_as_0_to_1_unless_a_run_was_trained_otherwise(source):
-    script = copy_of(source, name="dqn.py")
-    flags = "--env-id Habits-v0 --env-kwargs observation=photo --total-timesteps 20"
-    script.train(script.parse_args(tiny_flags("dqn", *flags.split())))
+def test_pixels_are_bytes_seen_as_0_to_1_unless_a_run_was_trained_otherwise():
+    run("dqn", "Habits-v0", "--total-timesteps", 20, observation="photo")
     assert saved("run")["parts"]["buffer"]["columns"][0].dtype == torch.uint8
-    agent, seen = evaluate.load("run"), []
-    agent.policy.trunk[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].max()))
-    agent.plan(np.full((1, 40, 40), 255))
-    assert seen == [pytest.approx(1 if source == "dqn.py" else 255)]
+    checkpoint, seen = torch.load("run/best.pt"), []
+    del checkpoint["policy"]["trunk.scale"]  # as in format 2
+    torch.save(checkpoint, "unscaled.pt")
+    for agent in map(evaluate.load, ["run", "unscaled.pt"]):
+        agent.policy.trunk[0].register_forward_pre_hook(lambda _, x: seen.append(x[0].max()))
+        agent.plan(np.full((40, 40), 255))
+    assert seen == pytest.approx([1, 255])
 
 
 def test_a_large_board_of_codes_is_no_picture():
@@ -233,7 +232,7 @@ def test_a_large_board_of_codes_is_no_picture():
 def test_a_large_buffer_is_announced(capsys):
     frames = gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)
     for size in 20_000, 40_000:
-        maze_env.check_sizes(frames, torch.device("meta"), size, 32, [8])
+        maze_env.check_buffer(size, 32, frames)
         assert ("grow to 2 GB" in capsys.readouterr().err) == (size == 40_000)
 
 
@@ -243,16 +242,6 @@ def from_the_docs(name):
     )
     exec(code, names := {"gymnasium": gymnasium, "maze_env": maze_env})
     return names[name]
-
-
-def test_an_action_mask_is_named_and_can_be_observed(capsys, monkeypatch):
-    run("dqn", "Taxi-v4", "--step-limit", 10)
-    assert "action_mask, which is ignored" in capsys.readouterr().err
-    wrapper = from_the_docs("MaskInObservation")
-    monkeypatch.setattr("dqn.make_env", lambda args: maze_env.make(args, wrapper))
-    run("dqn", "Taxi-v4", "--step-limit", 10, "--run-dir", "masked")
-    out, notes = capsys.readouterr()
-    assert "shape (506,)" in out and not notes
 
 
 def test_the_atari_recipe(monkeypatch, capsys):

@@ -1,4 +1,4 @@
-"""An `Args` holds its preset's values, and `train` changes nothing in it but the folder."""
+"""An `Args` holds its preset's values, and `train` changes nothing in it."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import runpy
 import signal
 import subprocess
 import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 
@@ -16,86 +16,101 @@ from conftest import ROOT, SCRIPTS, copy_of, tiny_args
 
 import dqn
 import gps
+import gps_plus
 import maze_env
 from maze_env import UserError
 
 
-@pytest.fixture(params=["gps.py", "tests/format_2/gps.py.txt"])
-def script(request):
-    return copy_of(request.param)
+def resolved(args):
+    return maze_env.resolve(args, maze_env.make)
 
 
-def resolved(script, args):
-    return maze_env.resolve(args, script.PRESETS)
+def test_the_values_are_there_from_the_start():
+    assert gps.Args(preset="paper").batch_size == 256 != gps.Args().batch_size
+    assert gps.Args("CartPole-v1").layer_norm and not gps.Args("CartPole-v1", "fast").layer_norm
+    with pytest.raises(UserError, match="no preset 'best', only fast, paper, control"):
+        gps.Args(preset="best")
 
 
-def test_the_values_are_there_from_the_start(script):
-    assert script.Args(preset="best") == script.PRESETS["best"] != script.Args()
-    assert script.Args("CartPole-v1") == replace(script.PRESETS["control"], env_id="CartPole-v1")
-    assert script.Args("CartPole-v1", "fast").clamp_targets
-
-
-def test_what_is_given_or_assigned_wins_even_if_it_is_the_default(script):
-    args = script.Args(preset="best", gamma=0.99)
+def test_what_is_given_or_assigned_wins_even_if_it_is_the_default():
+    args = gps_plus.Args(preset="best", gamma=0.99)
     args.success_share = 0
-    args = resolved(script, args)
+    args = resolved(replace(args, seed=2))
     assert (args.gamma, args.success_share, args.num_samples) == (0.99, 0, 16)
 
 
-@pytest.mark.parametrize("changes", [{"batch_size": 32}, {"seed": 2}])
-def test_replace_keeps_the_preset(script, changes):
-    args = resolved(script, replace(script.Args(preset="paper"), **changes))
-    assert args == resolved(script, replace(script.PRESETS["paper"], **changes))
-    assert args.observation == "grid"
-    with pytest.raises(UserError, match=r"start from Args\(preset='paper'\)"):
-        resolved(script, replace(script.Args(), preset="paper", **changes))
+@pytest.mark.parametrize("late", [{"preset": "paper"}, {"env_id": "CartPole-v1"}])
+def test_a_preset_that_changes_afterwards_is_refused(late):
+    assigned = gps.Args(use_gumbel=True)
+    vars(assigned).update(late)
+    for args in assigned, replace(gps.Args(use_gumbel=True), **late):
+        with pytest.raises(UserError, match="values of the preset fast; build new ones"):
+            resolved(args)
+    assert resolved(replace(gps.Args(preset="fast"), env_id="CartPole-v1")).preset == "fast"
 
 
-@pytest.mark.parametrize("late", [{"preset": "best"}, {"env_id": "CartPole-v1"}])
-def test_a_preset_or_an_environment_can_be_assigned_later(script, late):
-    args = script.Args(tau=0.5)
-    vars(args).update(late)
-    assert resolved(script, args) == resolved(script, script.Args(tau=0.5, **late))
+@pytest.mark.parametrize(
+    ("name", "env_id", "preset"),
+    [
+        ("gps", "maze_env:RandomMaze-v0", "fast"),
+        ("gps_plus", "8x8", "best"),
+        ("gps_plus", "minigrid:MiniGrid-DoorKey-5x5-v0", "tiles"),
+        *((name, "MinAtar/Breakout-v1", "tiles") for name in ("dqn", "dar", "temporl")),
+        ("gps_continuous_action", "Hopper-v5", "mujoco"),
+        ("gps_continuous_action", "Pendulum-v1", "control"),
+    ],
+)
+def test_an_environment_gets_the_preset_that_was_made_for_it(name, env_id, preset):
+    script = import_module(name)
+    assert script.parse_args(["--env-id", env_id]) == script.Args(env_id, preset)
 
 
 def test_a_subclass_keeps_its_own_defaults():
     @dataclass
-    class Mine(gps.Args):
+    class Mine(gps_plus.Args):
         tau: float = 0.5
 
-    args = resolved(gps, Mine(preset="best"))
+    args = resolved(Mine(preset="best"))
     assert (args.tau, args.gamma) == (0.5, 0.96)
 
 
 def test_a_script_that_is_not_among_the_modules():
-    names = runpy.run_path(str(ROOT / "gps.py"))
-    assert maze_env.resolve(names["Args"](preset="best"), names["PRESETS"]).gamma == 0.96
+    assert runpy.run_path(str(ROOT / "gps.py"))["Args"](preset="paper").tau == 0.005
 
 
-def test_nothing_changes_a_preset():
-    script = copy_of("dqn.py")
-    script.PRESETS["fast"] = preset = script.Args(**vars(tiny_args("dqn", run_dir=None)))
-    before = asdict(preset)
-    script.make_env(preset), script.train(preset)
-    assert asdict(preset) == before
+def test_ranges_hold_in_a_copy_with_postponed_annotations():
+    script = copy_of(
+        "dqn.py", ("import copy\n", "from __future__ import annotations\nimport copy\n")
+    )
+    with pytest.raises(UserError, match="--gamma must be from 0 to 1"):
+        script.train(script.Args(gamma=7))
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_train_leaves_the_folder_and_the_same_arguments_start_another_run(name):
+def test_train_changes_no_argument_so_the_same_ones_start_another_run(name):
     script, args = import_module(name), tiny_args(name, total_timesteps=50, run_dir=None)
-    folders = []
-    for each in lambda: args, lambda: args, lambda: replace(args, seed=2):
-        result = script.train(used := each())
-        assert json.loads(Path(used.run_dir, "test.json").read_text()) == result
-        folders.append(used.run_dir)
-    assert len(set(folders)) == 3
-    assert replace(args, run_dir=None) == tiny_args(name, total_timesteps=50, run_dir=None)
+    before, results = dict(vars(args)), [script.train(args) for _ in range(2)]
+    folders = {Path(result["args"]["run_dir"]) for result in results}
+    assert vars(args) == before and len(folders) == 2
+    assert all(json.loads((folder / "test.json").read_text()) in results for folder in folders)
 
 
-def test_a_folder_that_train_chose_can_be_named_to_extend_its_run():
-    dqn.train(first := tiny_args("dqn", total_timesteps=200, run_dir=None))
-    dqn.train(tiny_args("dqn", run_dir=first.run_dir))
-    assert len(list(Path("runs").iterdir())) == 1
+def test_a_fraction_that_would_be_ignored_is_refused_and_one_that_counts_is_kept():
+    with pytest.raises(UserError, match="needs --exploration-steps None"):
+        dqn.train(tiny_args("dqn", exploration_fraction=0.5))
+    for steps in 200, 400:
+        flags = {"exploration_fraction": 0.5, "exploration_steps": None, "total_timesteps": steps}
+        assert dqn.train(tiny_args("dqn", **flags))["args"]["exploration_steps"] == 100
+
+
+@pytest.mark.parametrize(
+    ("script", "absent"), [("gps_continuous_action", "--slip"), ("dqn_her", "--env-kwargs")]
+)
+def test_the_help_shows_no_flag_that_is_always_refused(script, absent, capsys):
+    for name, shown in ("dqn", True), (script, False):
+        with pytest.raises(SystemExit):
+            import_module(name).parse_args(["--help"])
+        assert (absent in capsys.readouterr().out) == shown
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -134,5 +149,5 @@ def test_the_help_begins_with_a_few_flags_that_exist(script, capsys):
         import_module(script).parse_args(["--help"])
     first, whole = capsys.readouterr().out.split("usage:")
     flags = set(re.findall(r"--[\w-]+", first))
-    assert 7 <= len(flags) <= 10 and flags <= set(re.findall(r"--[\w-]+", whole))
+    assert 5 <= len(flags) <= 10 and flags <= set(re.findall(r"--[\w-]+", whole))
     assert ("--use-gumbel" in flags) == ("--use-gumbel" in whole)

@@ -5,7 +5,6 @@ import os
 from importlib import import_module
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -52,6 +51,7 @@ def test_run_folder(name, monkeypatch):
     val = {e["step"]: e[score] for e in found["history"] if e["split"] == "val"}
     assert val[found["best_step"]] == max(val.values())
 
+    assert "plans/length" in EventAccumulator(str(folder)).Reload().Tags()["histograms"]
     tags = set(EventAccumulator(str(folder)).Reload().Tags()["scalars"])
     assert {"charts/episodic_return", "charts/episodic_length", "charts/SPS"} <= tags
     assert {f"val/{score}", f"test/{score}"} <= tags
@@ -182,15 +182,10 @@ def test_a_loss_that_is_not_finite_stops_the_run(name):
         ("--buffer-size 1e12", "GB.*lower --buffer-size"),
         ("--buffer-size 1e30", "--buffer-size must be at most"),
         ("--critic-layers 8 1e9", "--critic-layers must be at most 100000"),
-        ("--critic-layers 8 1e5 1e5 1e5 1e5 1e5 1e5", "GB.*layers"),
         ("--batch-size 1e9 --buffer-size 1e9", "--batch-size must be at most"),
-        ("--num-samples 1e9", "--num-samples must be at most 1000"),
+        ("--image-axes flat", "--image-axes is not for mazes"),
         ("--position-size 1e9", "--position-size must be at most"),
         ("--env-kwargs a=1", "--env-kwargs is not for mazes"),
-        (
-            "--env-id 24x24 --observation grid --critic-layers 1e5 1e5 1e5",
-            "narrower layers.*--observation compact",
-        ),
         ("--decoder-path nothing.pt", "no decoder file at nothing.pt"),
         ("--min-distance 20", "--min-distance 20 is above"),
     ],
@@ -206,7 +201,7 @@ def test_an_error_is_one_line_and_a_status():
     assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and not done.stdout
 
 
-def test_make_fills_in_the_run_length():
+def test_resolve_fills_in_the_run_length():
     lengths = []
     for flags in [
         "",
@@ -215,8 +210,7 @@ def test_make_fills_in_the_run_length():
         "--preset paper --env-id 16x16_rooms",
     ]:
         args = tiny_args("dqn", *flags.split(), total_timesteps=None)
-        assert isinstance(maze_env.make(args), gymnasium.Env)
-        lengths.append(args.total_timesteps)
+        lengths.append(maze_env.resolve(args, maze_env.make).total_timesteps)
     assert lengths == [100_000, 300_000, 1_000_000, 1_500_000]
 
 

@@ -16,6 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import evaluate
 import maze_env
 from maze_env import UserError
+from protoseq.harness.decoders import DECODER_PATH
+from protoseq.harness.files import load
 
 
 def outcome(folder):
@@ -171,26 +173,25 @@ def test_ctrl_c_in_the_middle_of_a_save_comes_once_the_file_is_whole(monkeypatch
         patch.setattr(Path, "open", lambda path, mode: Interrupted(path, mode))
         maze_env.save("a.pt", "checkpoint", {"weights": torch.ones(1000)})
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    assert maze_env.load("a.pt", "checkpoint")["weights"].sum() == 1000
+    assert load("a.pt", "checkpoint")["weights"].sum() == 1000
 
 
 def test_another_thread_can_save():
     with ThreadPoolExecutor() as pool:
         pool.submit(maze_env.save, "a.pt", "checkpoint", {"step": 1}).result()
-    assert maze_env.load("a.pt", "checkpoint")["step"] == 1
+    assert load("a.pt", "checkpoint")["step"] == 1
 
 
 def test_newer_format_is_named():
     torch.save({"format": 99, "kind": "checkpoint"}, "a.pt")
     with pytest.raises(UserError, match="format 99"):
-        maze_env.load("a.pt", "checkpoint")
+        load("a.pt", "checkpoint")
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="POSIX locks")
 def test_two_processes_never_train_in_one_folder():
     Path("run").mkdir()
     hold = (
-        "import fcntl; f = open('run/.lock', 'a'); fcntl.lockf(f, fcntl.LOCK_EX); print(); input()"
+        "import filelock; lock = filelock.FileLock('run/.lock'); lock.acquire(); print(); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-uc", hold], **pipes) as other:
@@ -211,7 +212,7 @@ def test_optimizer_saved_for_cuda_graphs_resumes_on_a_cpu():
 
 def test_flags_that_do_not_change_learning_never_block_a_resume():
     Path("map").write_text("....\n....\n")
-    train("gps", env_id="map", total_timesteps=400, decoder_path=str(maze_env.DECODER_PATH))
+    train("gps", env_id="map", total_timesteps=400, decoder_path=str(DECODER_PATH))
     other = {"save_seconds": 5, "capture_video": True, "exp_name": "new", "test_frequency": 200}
     assert outcome(train("gps", env_id=str(Path("map").resolve()), **other))["step"] == 600
 

@@ -19,6 +19,7 @@ import evaluate
 import gps_continuous_action
 import maze_env
 from maze_env import UserError
+from protoseq.reports.groups import group_results
 
 TRUE = pytest.approx(true_return(range(20_000, 20_008)))
 
@@ -51,8 +52,8 @@ def test_copies_are_the_same_or_a_line_says_so(capsys, monkeypatch):
     # Left unseeded, two lakes are now and then alike as far as the trial's moves reach.
     draw, seeds = frozen_lake.generate_random_map, count()
     monkeypatch.setattr(frozen_lake, "generate_random_map", lambda: draw(seed=next(seeds)))
-    run("FrozenLake-v1", "--run-dir", "lake", map_name=None)
-    assert capsys.readouterr().err.count("is another environment") == 1
+    with pytest.raises(UserError, match="is another environment"):
+        run("FrozenLake-v1", "--run-dir", "lake", map_name=None)
 
 
 @pytest.mark.parametrize("env", ["OwnGenerator", "ForgetsSuper", "SeedsRandom"])
@@ -154,12 +155,6 @@ def test_a_long_episode_is_counted(capsys):
     assert result["moves_made"] == 2000 and "made 2000 moves" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("bound", "noted"), [(99_999, True), (1.7e308, False), (20, False)])
-def test_loose_bounds(bound, noted, capsys):
-    assert run("Bounded", bound=bound)["return"] == TRUE
-    assert ("true bounds" in capsys.readouterr().err) == noted
-
-
 def test_the_environment_gets_a_copy_of_the_action():
     result = run("ScalesItsAction", name="gps_continuous_action")
     assert np.abs(np.concatenate(result["episodes"][0]["plans"])).max() <= 1
@@ -185,7 +180,7 @@ def test_another_api_gets_one_line(env, keywords, message):
 
 @pytest.mark.parametrize("after", [3, 150])
 def test_the_environments_own_error_keeps_its_traceback(after):
-    with pytest.raises(BrokenPipeError), maze_env.short_errors():
+    with pytest.raises(BrokenPipeError), maze_env.short_errors(dqn.Args()):
         run("LosesItsPipe", after=after)
 
 
@@ -227,4 +222,4 @@ def test_clip_action_is_to_be_dropped(monkeypatch):
 )
 def test_environments_are_grouped_by_what_they_are(env_ids, names):
     results = [run(each, "--seed", k, "--run-dir", k) for k, each in enumerate(env_ids)]
-    assert [group.maze for group in maze_env.group_results(results)] == names
+    assert [group.maze for group in group_results(results)] == names

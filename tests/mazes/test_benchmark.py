@@ -9,6 +9,8 @@ import maze_env
 from maze_env import Maze, MazeEnv, UserError
 from mazes.generate import generate
 from mazes.maze import load_map
+from protoseq.harness.scoring import ByTasks
+from protoseq.harness.video import frames
 
 # Open cells, test tasks, Table 1's mean paths, the first train task and the first test task.
 TABLE = {
@@ -204,12 +206,16 @@ class Fixed(torch.nn.Module):
         return self.moves.expand(len(obs), -1)
 
 
+def scoring_of(maze):
+    return ByTasks(maze_env.Args(maze=maze), lambda: MazeEnv(maze), MazeEnv(maze))
+
+
 def test_scores_by_hand():
-    maze = Maze("8x8", tasks=[((0, 0), (0, 3)), ((0, 0), (0, 1)), ((0, 0), (7, 7))])
-    episodes = maze_env.play(maze, Fixed([0, 3, 3, 4, 1]), maze.splits["test"])
-    assert [e.plans for e in episodes] == [["033", "03"], ["03"], ["033"] * 25]
-    assert maze_env.score(episodes) == pytest.approx({"asr": 2 / 3, "per": 0.55, "sgf": 1.5})
-    assert maze_env.score(episodes[2:]) == {"asr": 0, "per": None, "sgf": None}
+    scoring = scoring_of(Maze("8x8", tasks=[((0, 0), (0, 3)), ((0, 0), (0, 1)), ((0, 0), (7, 7))]))
+    episodes = scoring.play(Fixed([0, 3, 3, 4, 1]), scoring.episodes("test"))
+    assert [e["plans"] for e in scoring.to_json(episodes)] == [["033", "03"], ["03"], ["033"] * 25]
+    first, failed = (list(scoring.scores(each).values())[:3] for each in (episodes, episodes[2:]))
+    assert first == pytest.approx([2 / 3, 0.55, 1.5]) and failed == [0, None, None]
 
 
 def test_batched_episodes_agree_with_the_environment():
@@ -217,22 +223,49 @@ def test_batched_episodes_agree_with_the_environment():
         def forward(self, obs):
             return torch.cat([torch.randint(4, (len(obs), 1)), torch.randint(5, (len(obs), 9))], 1)
 
-    env = MazeEnv("8x8", split="val")
-    episodes = maze_env.play(env.maze, Noise(), env.tasks, epsilon=0.2)
-    assert 0 < maze_env.score(episodes)["asr"] < 1
+    scoring = scoring_of((env := MazeEnv("8x8")).maze)
+    episodes = scoring.play(Noise(), scoring.episodes("val"), epsilon=0.2)
+    assert 0 < scoring.scores(episodes)["asr"] < 1
     for episode in episodes:
         env.reset(options=episode.task._asdict())
-        steps = [env.step(int(move)) for move in "".join(episode.plans)]
+        steps = [env.step(move) for plan in episode.plans for move in plan]
         assert not any(any(step[2:4]) for step in steps[:-1])
         assert steps[-1][2:4] == (episode.success, not episode.success)
         assert sum(step[1] for step in steps) == pytest.approx(episode.total_reward)
 
 
 def test_frames_mark_the_decisions():
-    maze = Maze("8x8", tasks=[((0, 0), (0, 4))])
-    *_, last = maze_env.frames(maze, *maze_env.play(maze, Fixed([3, 3]), maze.splits["test"]))
+    scoring = scoring_of(maze := Maze("8x8", tasks=[((0, 0), (0, 4))]))
+    *_, last = frames(
+        lambda _: MazeEnv(maze), *scoring.play(Fixed([3, 3]), scoring.episodes("test"))
+    )
     centres = [last.getpixel((48 * column + 24, 24)) for column in range(4)]
     assert [colour == (243, 156, 18) for colour in centres] == [True, False, True, False]
+
+
+def test_the_unmarked_and_the_local_image_are_parts_of_the_papers():
+    envs = [MazeEnv("16x16_rooms", observation=name) for name in ("grid", "unmarked", "local")]
+    rng, kinds = np.random.default_rng(0), set()
+    for _ in range(20):
+        start, goal = rng.permutation(np.argwhere(~envs[0].walls[:6, :6]))[:2]
+        for env in envs:
+            env.reset(options={"start": tuple(start), "goal": tuple(goal)})
+        for move in rng.integers(4, size=10):
+            whole, unmarked, local = (env.step(move)[0] for env in envs)
+            assert (unmarked == np.where(whole[0] == 11, [[[1]], [[0]], [[0]]], whole)).all()
+            walled = np.stack([np.pad(x, 3, constant_values=v) for x, v in zip(whole, (2, 7, 0))])
+            row, column = divmod(envs[0].cell, 16)
+            assert (local == walled[:, row : row + 7, column : column + 7]).all()
+            kinds |= set(local[0].ravel())
+    assert kinds == {1, 2, 8, 10, 11}
+
+
+def test_a_side_slip_never_goes_back():
+    env = maze_env.SideSlip(MazeEnv("8x8"), 0.4)
+    env.reset(seed=0)
+    for move, shares in (0, [0.6, 0, 0.2, 0.2]), (3, [0.2, 0.2, 0, 0.6]):
+        made = np.bincount([env.action(move) for _ in range(3000)], minlength=4)
+        assert made / 3000 == pytest.approx(shares, abs=0.03) and 0 in made
 
 
 @pytest.mark.parametrize("walls", [[[0, 0, 0]], [[0, 0, 1, 0, 0]], np.zeros((2, 3)), np.eye(5)])

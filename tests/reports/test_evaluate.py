@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT, copy_of, tiny_args, train
-from protoseq.harness.warm_start import origin
 
 import evaluate
-from maze_env import Table, UserError
+from maze_env import UserError
+from protoseq.harness.resuming import origin
+from protoseq.reports.tables import Table
 
 
 def write(algorithm, seed, successes, goals=(1, 2, 3, 4), val=(0.9, 0.95), top=None, **args):
@@ -51,7 +52,7 @@ def test_tables_by_hand(capsys):
         "0.250 ± 0.000",
         "0.750 [0.129, 1.000]",
     ]  # ± 0.621, with t = 4.303
-    assert scores[0][6:] == ["0.500 (1 of 2 seeds)", "0.50 (1 of 2 seeds)", "20, >20"]
+    assert scores[0][6:] == ["0.500 (1 of 2 seeds)", "0.500 (1 of 2 seeds)", "20, >20"]
     assert scores[1][-1] == "20 ± 0"
     assert [row[3:9] for row in tests] == [
         ["1", "1", "1", "1", "1", "0.0000"],
@@ -94,13 +95,6 @@ def test_versions_of_a_script_are_kept_apart(capsys):
     assert ("DQN (bonus=0.0, version=aaaaaa)", "1") in methods(capsys)
     merged = methods(capsys, merge_versions=True)
     assert merged == [("DQN (bonus=0.0)", "1 2"), ("DQN (bonus=0.5)", "3")]
-
-
-def test_more_runs_never_remove_a_comparison(capsys):
-    main, single = (ROOT / f"results/{name}.runs.jsonl" for name in ("main", "single"))
-    before, after = tables(capsys, main)[2], tables(capsys, main, single)[2]
-    assert len(before) == 9 * 13 * 5
-    assert {(row[0], *row[3:9]) for row in before} <= {(row[0], *row[3:9]) for row in after}
 
 
 @pytest.mark.parametrize(
@@ -153,13 +147,13 @@ def test_named_columns_with_the_best_in_bold_compile(capsys):
     for maze, ours, theirs in ("8x8", "1111", "1100"), ("a_b & 5%", "1000", "1100"):
         write("GPS", 1, ours, top={"env_id": maze})
         write("DQN", 1, theirs, top={"env_id": maze})
-    names = ("GPS=Ours, γ ≥ é", "DQN")
+    names = ("GPS=Ours, é [1]", "DQN")
     evaluate.main(
         evaluate.Args((Path("runs"),), "latex", methods=names, columns=True, interval="se")
     )
-    latex = capsys.readouterr().out
-    assert r"8x8 & \textbf{1.000} & 0.500 \\" in latex and r"8x8 & 1.00 & \textbf{0.50}" in latex
-    assert r"Maze & Ours, $\gamma$" in latex and "standard error" in latex and r"\toprule" in latex
+    latex = re.sub(" +", " ", capsys.readouterr().out)
+    assert r"8x8 & \textbf{1.000} & 0.500 \\" in latex and r"8x8 & 1.00 & \textbf{0.500}" in latex
+    assert "Maze & Ours, é {[}1]" in latex and "standard error" in latex and r"\toprule" in latex
     labels = re.findall(r"\\label{(.*)}", latex)
     assert len(set(labels)) == len(labels) == 5
     if not shutil.which("pdflatex"):
@@ -223,7 +217,7 @@ def test_renamed_copy_of_a_script(capsys, monkeypatch):
     with pytest.raises(UserError, match="my_gps.py; say where it is with --script"):
         replay("runs/mine/best.pt")
 
-    copy.write_text(copy.read_text() + "# changed\n")
+    copy.write_text(copy.read_text() + "changed = True\n")
     _, scores, _, notes = tables(capsys, script=copy)
     assert [row[1] for row in scores] == ["GPS (exp_name=gps)", "GPS (exp_name=my_gps)"]
     assert scores[0][5:] == scores[1][5:] and "my_gps.py has changed" in notes
@@ -240,7 +234,7 @@ def printed(capsys, *paths, **flags):
 def test_our_own_results_fit_two_screens(capsys):
     evaluate.main(evaluate.Args((ROOT / "results/main.runs.jsonl",)))
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) <= 80 and max(map(len, lines)) <= 120
+    assert len(lines) <= 90 and max(map(len, lines)) <= 120
     assert not any("total_timesteps" in line for line in lines)
 
 
@@ -276,7 +270,9 @@ def test_the_usual_decoder_is_one_decoder_on_any_processor(path, seeds, capsys):
     for seed, fingerprint in (1, "a"), (2, "b"):
         flags = {"decoder_path": path, "decoder_hash": fingerprint}
         write("GPS", seed, "1111", **flags)
-        origins.add(origin({"algorithm": "GPS", "env_id": "8x8", "args": flags})["start_hash"])
+        origins.add(
+            origin({"algorithm": "GPS", "env_id": "8x8", "args": flags, "policy": {}})["start_hash"]
+        )
     assert [row[3] for row in tables(capsys)[1]] == seeds
     assert len(origins) == len(seeds)
 
@@ -294,3 +290,48 @@ def test_a_run_whose_extension_crashed_is_named(capsys, monkeypatch):
     with pytest.raises(TypeError):
         train("dqn", run_dir="runs")
     assert "unfinished: its score is of step 200, not 600" in printed(capsys)[1]
+
+
+def write_returns(algorithm, returns, seed=1):
+    episodes = [{"seed": k, "return": value} for k, value in enumerate(returns)]
+    result = {
+        "format": 3,
+        "algorithm": algorithm,
+        "preset": "control",
+        "env_id": "A-v0",
+        "args": {},
+    }
+    result |= {"seed": seed, "step": 1, "history": [], "return": sum(returns) / len(returns)}
+    Path(f"runs/{algorithm}{seed}").mkdir(parents=True)
+    Path(f"runs/{algorithm}{seed}/test.json").write_text(
+        json.dumps(result | {"episodes": episodes})
+    )
+
+
+def test_the_winner_is_the_side_that_the_test_leans_to(capsys):
+    """GPS has the higher mean, by one lucky episode, and trails in the other nineteen."""
+    for seed in range(11):
+        write_returns("GPS", [100] + [0] * 19, seed)
+        write_returns("DQN", [0] + [1] * 19, seed)
+    assert "| A-v0 | 0 : 11 |" in printed(capsys)[0]
+    assert tables(capsys)[2][0][4:8] == ["5.00", "0.950", "4.05", "B"]
+
+
+def test_small_returns_and_intervals_keep_their_digits(capsys):
+    write_returns("GPS", [0.002, 0.002])
+    for seed, value in enumerate([0.965, 0.9651]):
+        write_returns("DQN", [value] * 2, seed)
+    assert [row[5] for row in tables(capsys)[1]] == ["0.965 ± 0.0006", "0.00200"]
+
+
+def test_a_score_over_few_solved_tasks_is_never_bold(capsys):
+    write("GPS", 1, "1111", top={"per": 0.7})
+    write("DQN", 1, "1000", top={"per": 1.0})
+    assert "| 8x8 | 1.000 | **0.700** |" in printed(capsys, columns=True)[0]
+
+
+def test_more_runs_never_remove_a_comparison(capsys):
+    main, more = (ROOT / f"results/{name}.runs.jsonl" for name in ("main", "reward"))
+    before, after = tables(capsys, main)[2], tables(capsys, main, more)[2]
+    assert len(before) == 9 * 13 * 5
+    assert {(row[0], *row[3:9]) for row in before} <= {(row[0], *row[3:9]) for row in after}

@@ -6,8 +6,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-import evaluate
-from protoseq.reports.statistics import interquartile_mean, wilcoxon_test
+from protoseq.reports.statistics import (
+    interquartile_mean,
+    mcnemar_test,
+    mean_and_interval,
+    wilcoxon_test,
+)
 
 
 @pytest.mark.parametrize(
@@ -15,13 +19,13 @@ from protoseq.reports.statistics import interquartile_mean, wilcoxon_test
     [(25, 1, 22.1538), (54, 11, 28.4462), (766, 2, 760.0208), (322, 53, 192.9627), (54, 0, 54)],
 )
 def test_published_mcnemar_statistics(b, c, chi2):
-    statistic, p, exact = evaluate.mcnemar_test(b, c)
+    statistic, p, exact = mcnemar_test(b, c)
     assert statistic == pytest.approx(chi2, abs=5e-5) and max(p, exact) < 1e-4
 
 
 def test_mcnemar_by_hand():
-    assert evaluate.mcnemar_test(0, 0) == (0, 1, 1)
-    assert evaluate.mcnemar_test(4, 0) == pytest.approx((4, 0.0455, 2 / 16), abs=1e-4)
+    assert mcnemar_test(0, 0) == (0, 1, 1)
+    assert mcnemar_test(4, 0) == pytest.approx((4, 0.0455, 2 / 16), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +34,7 @@ def test_mcnemar_by_hand():
 )
 def test_intervals_by_hand(interval, expected):
     """All three draws are the least value one time in 27, which is more than 2.5%."""
-    assert evaluate.mean_and_interval([1, 2, 3], 2, interval) == expected
+    assert mean_and_interval([1, 2, 3], 2, interval) == expected
 
 
 def test_the_interquartile_mean_by_hand():
@@ -52,8 +56,8 @@ def test_more_seeds_give_a_maze_no_more_weight_and_one_seed_gives_no_interval():
 
 
 def test_wilcoxon_with_five_equal_differences():
-    assert wilcoxon_test(np.array([0.3, 0.1 + 0.2, 0.3, 0.3, 0.3] + [0] * 95)) == 2 / 2**5
-    assert wilcoxon_test(np.zeros(9)) == 1
+    assert wilcoxon_test(np.array([0.3, 0.1 + 0.2, 0.3, 0.3, 0.3] + [0] * 95)) == (1, 2 / 2**5)
+    assert wilcoxon_test(np.zeros(9)) == (0, 1)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -62,6 +66,6 @@ def test_wilcoxon_agrees_with_trying_every_sign_and_with_scipy(seed):
     tied = rng.choice([-2, -1, 1, 2, 3], 10)
     ranks = stats.rankdata(abs(tied))
     sums = np.array(list(itertools.product([-1, 1], repeat=10))) @ ranks
-    assert wilcoxon_test(tied) == pytest.approx(np.mean(abs(sums) >= abs(np.sign(tied) @ ranks)))
+    assert wilcoxon_test(tied)[1] == pytest.approx(np.mean(abs(sums) >= abs(np.sign(tied) @ ranks)))
     untied = rng.normal(0.3, 1, 40)
-    assert wilcoxon_test(untied) == pytest.approx(stats.wilcoxon(untied, method="exact").pvalue)
+    assert wilcoxon_test(untied)[1] == pytest.approx(stats.wilcoxon(untied, method="exact").pvalue)

@@ -31,7 +31,7 @@ def batch_of(script, env, transitions, shape=()):
 def test_dqn_target_and_loss(goal, last):
     args, env, policy = setup(dqn, goal, limit=2)
     constant(policy.mlp, [0.1, 0.2, 0.3, 0.8])
-    batch = batch_of(dqn, env, dqn.play_episode(env, policy, 0, args, CPU)[0])
+    batch = batch_of(dqn, env, dqn.play_episode(env, policy, None, 0, args, CPU)[0])
     assert dqn.td_target(batch, policy, args).tolist() == pytest.approx([-UNIT + 0.4, last])
     assert dqn.td_loss(batch, policy, torch.tensor([0.8, 3.8]))[0].item() == pytest.approx(4.5)
 
@@ -101,7 +101,7 @@ def test_temporl_skip_loss():
 @pytest.mark.parametrize(("script", "heads"), [(dqn, [4]), (dar, [12]), (temporl, [4, 10])])
 def test_layers_of_the_paper_preset(script, heads):
     env = MazeEnv("8x8", observation="grid")
-    policy = script.Policy(script.PRESETS["paper"], env.observation_space, env.action_space)
+    policy = script.Policy(script.Args(preset="paper"), env.observation_space, env.action_space)
     expected = [(16, 3, 2, 2), (32, 16, 2, 2), (64, 32, 2, 2), (512, 64 * 5 * 5)]
     for joined, outputs in zip((0, 4), heads):  # the move joins the skip head
         expected += [(128, 512 + joined), (32, 128), (outputs, 32)]
@@ -116,7 +116,7 @@ def test_temporl_weight_sharing(sharing):
 
 def test_dqn_explores_with_sequences_and_stores_their_moves():
     args, env, policy = setup(dqn, (1, 2), limit=5)
-    transitions, lengths = dqn.play_episode(env, policy, 1, args, CPU, pool=[[3, 1, 4, 4]])
+    transitions, lengths = dqn.play_episode(env, policy, [[3, 1, 4, 4]], 1, args, CPU)
     assert [move for _, move, *_ in transitions] == [3, 1, 3] and sum(lengths) == 3
     assert [discount for *_, discount, _ in transitions] == [0.5, 0.5, 0]
     assert saved(train("dqn", "--explore-sequences"))["algorithm"] == "DQN-seq"

@@ -92,7 +92,7 @@ def test_the_scale_and_the_noise_reach_the_training():
 
 @pytest.mark.parametrize("preset", script.PRESETS)
 def test_td3_has_our_schedule(preset):
-    ours, theirs = script.PRESETS[preset], td3.PRESETS[preset]
+    ours, theirs = script.Args(preset=preset), td3._Args(preset=preset)
     for name in "normalize_moves", "batch_size", "learning_starts", "train_frequency", "gamma":
         assert getattr(ours, name) == getattr(theirs, name), name
     assert ours.actor_layers == ours.critic_layers == theirs.layers

@@ -1,22 +1,23 @@
-"""The scripts repeat each other on purpose, and GPS+ can be taken out of gps.py."""
+"""The scripts repeat each other on purpose."""
 
 import ast
 import re
-from pathlib import Path
 
 import pytest
 import torch
-from conftest import MAZE_SCRIPTS, ROOT, SCRIPTS, copy_of, saved, tiny_flags, train
+from conftest import MAZE_SCRIPTS, ROOT, SCRIPTS, saved, train
 
-ON_DEVICE = ["gps", "dqn", "dar", "temporl"]
+ON_DEVICE = ["gps", "gps_plus", "dqn", "dar", "temporl"]
 COPIES = {
     "make_mlp Batch soft_update": SCRIPTS,
     "make_env": MAZE_SCRIPTS,
     "make_trunk ReplayBuffer.add ReplayBuffer.sample": [*ON_DEVICE, "gps_continuous_action"],
     "ReplayBuffer parse_args": ON_DEVICE,
-    "normalised make_decoder": ["gps", "gps_her", "gps_pretrain_decoder"],
-    "mask_after_eos Policy.tokens Policy.one_hot spans": ["gps", "gps_her"],
-    "td_target critic_loss actor_loss": ["gps", "gps_her"],
+    "normalised make_decoder": ["gps", "gps_plus", "gps_her", "gps_pretrain_decoder"],
+    "mask_after_eos Policy.one_hot spans critic_loss": ["gps", "gps_plus", "gps_her"],
+    "Policy.tokens": ["gps_plus", "gps_her"],
+    "Actor kaiming_init positional_encoding subsequences": ["gps", "gps_plus"],
+    "td_target actor_loss": ["gps", "gps_her"],
     "td_target td_loss": ["dqn", "dqn_her"],
     "nearby_cells hindsight_batch ReplayBuffer.sample": ["gps_her", "dqn_her"],
 }
@@ -48,16 +49,10 @@ def test_every_script_seeds_in_the_same_way():
 
 
 @pytest.mark.parametrize("preset", ["fast", "paper"])
-def test_without_gps_plus_the_papers_method_is_left(preset):
-    text = re.sub(r"# --- Beyond the paper.*# --- End of GPS\+ ---", "", text_of("gps"), flags=re.S)
-    text = re.sub(r"    # The flags of GPS\+.*?\n\n\n", "\n\n", text, flags=re.S)
-    text = re.sub(r'    "best": .*?\n\n\n', "}\n\n\n", text, flags=re.S)
-    text = re.sub(r"(= |return ).* if .* else (.*)  # GPS\+\n", r"\1\2\n", text)
-    Path("plain.py").write_text(re.sub(r".*  # GPS\+\n", "", text), "utf-8")
-    script = copy_of(Path("plain.py").resolve())
-    assert not hasattr(script.Args(), "length_bonus") and not hasattr(script, "pick")
-
-    script.train(script.parse_args(tiny_flags("gps", "--preset", preset, "--run-dir", "plain")))
-    whole = saved(train("gps", "--preset", preset))["parts"]
-    for name in "policy", "critic":
-        torch.testing.assert_close(saved("plain")["parts"][name], whole[name], rtol=0, atol=0)
+def test_without_its_additions_gps_plus_is_gps(preset):
+    plain, plus = (train(name, "--preset", preset, run_dir=name) for name in ("gps", "gps_plus"))
+    for part in "actor_optimizer", "critic":
+        first, second = (saved(each)["parts"][part] for each in (plain, plus))
+        torch.testing.assert_close(
+            first.get("state", first), second.get("state", second), rtol=0, atol=0
+        )

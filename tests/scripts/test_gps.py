@@ -1,16 +1,18 @@
-import copy
-from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from conftest import assert_same_training, constant, saved, train
+from gymnasium.spaces import Discrete
 from torch import nn
 
 import gps
 import gps_pretrain_decoder as pretrain
 import maze_env
 from maze_env import MazeEnv
+from protoseq.harness.decoders import DECODER_PATH
+from protoseq.harness.files import load
 
 CPU = torch.device("cpu")
 UNIT = 1 / 14  # a move's cost on 8x8
@@ -20,7 +22,7 @@ def networks(args, env):
     torch.manual_seed(0)
     spaces = env.observation_space, env.action_space
     policy = gps.Policy(args, *spaces)
-    policy.decoder.load_state_dict(gps.load_decoder(args, 4)[0])
+    maze_env.load_decoder(args, env).load_into(policy.decoder)
     return policy, gps.Critic(args, *spaces)
 
 
@@ -153,7 +155,7 @@ def test_gradient_reaches_the_actor_through_the_decoder(use_gumbel):
 
 def test_training_leaves_the_decoder_unchanged():
     state = torch.load(train("gps", "--weight-decay", 0.1) / "resume.pt")["parts"]
-    for name, weights in torch.load(maze_env.DECODER_PATH)["decoder"].items():
+    for name, weights in torch.load(DECODER_PATH)["decoder"].items():
         assert torch.equal(state["policy"][f"decoder.{name}"], weights)
         assert torch.equal(state["target_policy"][f"decoder.{name}"], weights)
 
@@ -164,7 +166,7 @@ def shapes(network):
 
 def test_layers_of_the_paper_preset():
     env = MazeEnv("16x16", observation="grid")
-    policy, critic = networks(copy.copy(gps.PRESETS["paper"]), env)
+    policy, critic = networks(gps.Args(preset="paper"), env)
     cnn, flat, hidden = (
         [(16, 3, 2, 2), (32, 16, 2, 2), (64, 32, 2, 2)],
         64 * 13 * 13,
@@ -184,7 +186,7 @@ def test_positional_encoding_by_hand():
 
 def test_a_flag_wins_over_the_preset():
     args = gps.parse_args(["--train-frequency", "16", "--preset", "paper", "--seed", "1e3"])
-    assert args == replace(gps.PRESETS["paper"], train_frequency=16, seed=1000)
+    assert args == gps.Args(preset="paper", train_frequency=16, seed=1000)
 
 
 def test_pool():
@@ -196,12 +198,12 @@ def test_pool():
 
 
 def test_shipped_decoder_reaches_the_papers_exact_match():
-    file = maze_env.load(maze_env.DECODER_PATH, "decoder")
+    file = load(DECODER_PATH, "decoder")
     encoder, decoder = pretrain.make_encoder(16, 10, 5), gps.make_decoder(16, 10, 5)
     encoder.load_state_dict(file["encoder"])
     decoder.load_state_dict(file["decoder"])
     assert torch.equal(file["pool"].long(), pretrain.make_pool(10))
-    assert pretrain.accuracies(encoder, decoder, file["pool"].long())[0] >= 0.978
+    assert pretrain.accuracies(encoder, decoder, file["pool"].long(), 5)[0] >= 0.978
 
 
 @pytest.mark.parametrize("name", ["gps", "gps_her"])
@@ -214,10 +216,15 @@ def test_own_decoder_of_another_size(name, capsys):
 
 
 def test_mismatched_decoder():
-    file = maze_env.load(maze_env.DECODER_PATH, "decoder")
-    maze_env.save("d.pt", "decoder", file | {"decoder": gps.make_decoder(16, 10, 7).state_dict()})
-    with pytest.raises(maze_env.UserError, match="d.pt is no decoder for 4 actions"):
-        train("gps", "--decoder-path", "d.pt")
+    file = load(DECODER_PATH, "decoder")
+    maze_env.save("d.pt", "decoder", file | {"decoder": {"other": torch.ones(3)}})
+    for path, more, message in [
+        ("d.pt", [], "d.pt does not fit this script's make_decoder"),
+        (DECODER_PATH.with_stem("decoder_6"), [], "is a decoder for 6 actions, not 4"),
+        (DECODER_PATH, ["--sequence-length", 4], "--sequence-length 10, not 4"),
+    ]:
+        with pytest.raises(maze_env.UserError, match=message):
+            train("gps", "--decoder-path", path, *more)
     with pytest.raises(maze_env.UserError, match="is not a decoder file"):
         train("gps", "--decoder-path", train("dqn") / "best.pt")
 
@@ -225,12 +232,13 @@ def test_mismatched_decoder():
 @pytest.mark.parametrize("actions", range(2, 9))
 def test_shipped_decoders_for_other_environments(actions):
     args = gps.Args(env_id="Other-v0")
-    weights, pool = gps.load_decoder(args, actions)
+    env = SimpleNamespace(action_space=Discrete(actions))
+    weights, pool, settings, _ = maze_env.load_decoder(args, env)
     assert len({*map(tuple, pool)}) == len(pool) == 10 * actions + 45 * actions * (actions - 1)
-    sizes = 16, 10, actions + 1, args.decoder_width
+    sizes = 16, 10, actions + 1, settings["decoder_width"]
     encoder, decoder = pretrain.make_encoder(*sizes), gps.make_decoder(*sizes)
     decoder.load_state_dict(weights)
-    file = maze_env.load(maze_env.DECODER_PATH.with_stem(f"decoder_{actions}"), "decoder")
+    file = load(DECODER_PATH.with_stem(f"decoder_{actions}"), "decoder")
     encoder.load_state_dict(file["encoder"])
     assert pretrain.accuracies(encoder, decoder, torch.tensor(pool), actions + 1)[0] >= 0.98
 
@@ -242,113 +250,11 @@ def test_the_pool_is_bounded_and_has_every_run(actions):
     assert all([actions - 1] * n + [actions] * (10 - n) in pool for n in range(1, 11))
 
 
-def first_move_is_worth(critic, values):
-    """Each further move costs 0.01."""
-    critic.forward = lambda obs, one_hot: (
-        one_hot[..., 0, :4].float() @ torch.tensor(values) - 0.01 * (9 - one_hot[..., 4].sum(-1))
-    )
-
-
-@pytest.mark.parametrize(("singles", "picked"), [(False, [1, 1, 4]), (True, [1, 4, 4])])
-def test_the_critic_picks(singles, picked):
-    args = gps.Args(use_gumbel=True, num_samples=3, single_moves=singles)
-    policy, _ = networks(args, MazeEnv("8x8"))
-    samples = [row + [4] * 7 for row in ([0, 4, 4], [1, 1, 4], [1, 1, 1])]
-    policy.tokens = lambda obs, count: torch.tensor(samples[:count] * len(obs))
-    first_move_is_worth(policy.critic, [-3.0, -2.0, -4.0, -5.0])
-    assert policy(torch.zeros(2, 130))[:, :3].tolist() == [picked] * 2
-
-
-@pytest.mark.parametrize(("singles", "best"), [(False, 0.2 - 0.01), (True, 0.6)])
-def test_target_with_single_moves_and_a_decision_cost(singles, best):
-    args = gps.Args(single_moves=singles, decision_cost=0.05)
-    policy, critic = networks(args, MazeEnv("8x8"))
-    policy.tokens = lambda obs, count: torch.tensor([[1, 1] + [4] * 8])
-    first_move_is_worth(critic, [0.1, 0.2, 0.6, 0.3])
-    batch = gps.Batch(None, None, torch.tensor([-0.1]), torch.tensor([0.5]), torch.zeros(1, 130))
-    target = gps.plus_td_target(batch, policy, critic, args)
-    assert target.item() == pytest.approx(-0.15 + 0.5 * best)
-
-
-@pytest.mark.parametrize(("values", "cost"), [([-7.0, -7.0], 0), ([-10.0, -4.0], 0.3)])
-def test_a_relative_cost_follows_the_spread_of_the_values(values, cost):
-    args = gps.Args(decision_cost=0.1, relative_cost=True)
-    policy, _ = networks(args, MazeEnv("8x8"))
-    batch = gps.Batch(None, None, torch.zeros(2), torch.zeros(2), torch.zeros(2, 130))
-    targets = gps.plus_td_target(batch, policy, lambda *_: torch.tensor(values)[:, None], args)
-    assert targets.tolist() == pytest.approx([-cost, -cost])
-
-
-@pytest.mark.parametrize(("bonus", "moves"), [(0.014, 1), (0.015, 2), (0.024, 2), (0.025, 3)])
-def test_the_length_bonus_buys_moves_by_its_logarithm(bonus, moves):
-    """A further move costs 0.01, and 0.01 / ln 2 = 0.0144, 0.01 / ln 1.5 = 0.0247."""
-    args = gps.Args(use_gumbel=True, num_samples=3, length_bonus=bonus)
-    policy, _ = networks(args, MazeEnv("8x8"))
-    policy.tokens = lambda obs, count: torch.tensor([[1] * n + [4] * (10 - n) for n in (1, 2, 3)])
-    first_move_is_worth(policy.critic, [0.0] * 4)
-    assert (policy(torch.zeros(1, 130)) != 4).sum() == moves
-
-
-def test_the_length_bonus_lengthens_the_actors_sequences():
-    args = gps.Args(use_gumbel=True, length_bonus=0.1)
-    policy, _ = networks(args, MazeEnv("8x8"))
-    obs, optimizer = torch.randn(64, 130), torch.optim.Adam(policy.actor.parameters(), 0.003)
-    before = (policy(obs) != 4).sum(1).float().mean()
-    for _ in range(60):
-        optimizer.zero_grad()
-        gps.plus_actor_loss(obs, policy, lambda *_: torch.zeros(64)).backward()
-        optimizer.step()
-    assert (policy(obs) != 4).sum(1).float().mean() > before + 1
-
-
-@pytest.mark.parametrize(("sampled", "share"), [(True, 0.24), (False, 0)])
-def test_pick_noise_takes_the_second_best_as_often_as_the_normal_law_says(sampled, share):
-    """With a gap of one standard deviation, that is Phi(-1 / sqrt 2). Greedy play has no noise."""
-    args = gps.Args(use_gumbel=sampled, num_samples=2, pick_noise=0.1)
-    policy, _ = networks(args, MazeEnv("8x8"))
-    policy.tokens = lambda obs, count: torch.tensor([[0] + [4] * 9, [1] + [4] * 9] * len(obs))
-    first_move_is_worth(policy.critic, [0.1, 0.0, 0.0, 0.0])
-    assert policy(torch.zeros(4000, 130))[:, 0].float().mean() == pytest.approx(share, abs=0.02)
-
-
-def test_successes_are_replayed_in_their_share_of_the_batches(monkeypatch):
-    sizes, sample, reached = [], gps.ReplayBuffer.sample, []
-    play_episode = gps.play_episode
-
-    def spy(env, *rest):
-        transitions, lengths = play_episode(env, *rest)
-        reached.append(len(transitions) * (env.unwrapped.cell == env.unwrapped.goal))
-        return transitions, lengths
-
-    monkeypatch.setattr(gps, "play_episode", spy)
-    monkeypatch.setattr(
-        gps.ReplayBuffer, "sample", lambda b, n: sizes.append(b.size) or sample(b, n)
-    )
-    folder = train("gps", "--success-share", 0.25, "--train-frequency", 2, "--step-limit", 20)
-    assert 0 in reached and saved(folder)["parts"]["successes"]["added"] == sum(reached) > 0
-    assert sizes.count(500) / len(sizes) == pytest.approx(0.75, abs=0.1)
-
-
-def test_best_resumes_exactly():
-    flags = "--preset", "best", "--max-distance", 3
-    whole = train("gps", *flags, run_dir="whole")
+def test_a_trained_decoder_changes_is_followed_by_its_target_and_is_labelled():
+    flags = "--decoder-learning-rate", 0.01
     train("gps", *flags, total_timesteps=400)
-    assert saved(whole)["parts"]["successes"]["added"]
-    assert_same_training(whole, train("gps", *flags))
-
-
-BEYOND = ["--num-samples 2", "--single-moves", "--decision-cost 0.1", "--length-bonus 0.1"]
-
-
-@pytest.mark.parametrize("flags", [*BEYOND, "--success-share 0.1", ""])
-def test_whatever_goes_beyond_the_paper_is_labelled(flags):
-    folder = train("gps", *flags.split(), total_timesteps=150)
-    assert saved(folder)["algorithm"] == ("GPS+" if flags else "GPS")
-
-
-@pytest.mark.parametrize("flags", ["--num-samples 4", "--pick-noise 0.1", "--relative-cost"])
-def test_a_flag_that_does_nothing_earns_no_label(flags):
-    folder = train("gps", *flags.split(), use_gumbel=False)
-    assert saved(folder)["algorithm"] == "GPS-D"
-    plain = train("gps", use_gumbel=False, run_dir="plain")
-    torch.testing.assert_close(*(saved(each)["parts"]["critic"] for each in (folder, plain)))
+    assert_same_training(train("gps", *flags), train("gps", *flags, run_dir="alone"))
+    state, first = saved("run"), torch.load(DECODER_PATH)["decoder"]["0.weight"]
+    online, target = (state["parts"][x]["decoder.0.weight"] for x in ("policy", "target_policy"))
+    assert 0 < (target - first).norm() < (online - first).norm()
+    assert state["algorithm"] == "GPS-E2E"

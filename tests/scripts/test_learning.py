@@ -78,7 +78,7 @@ def test_the_temperature_shapes_the_gradient(name):
 
 def test_the_actor_encodes_the_agent_then_the_goal():
     env = maze_env.MazeEnv("8x8", observation="grid")
-    actor = gps.Actor(gps.PRESETS["paper"], env.observation_space)
+    actor = gps.Actor(gps.Args(preset="paper"), env.observation_space)
     actor.mlp = nn.Identity()
     obs, _ = env.reset(options={"start": (1, 2), "goal": (5, 3)})
     expected = gps.positional_encoding((8, 8), 128)[[1 * 8 + 2, 5 * 8 + 3]].flatten()

@@ -26,7 +26,6 @@ import gps
 import maze_env
 from maze_env import UserError
 
-RELEASED_DQN = "tests/format_1/dqn.py.txt"
 MIRROR = "gymnasium.wrappers.TransformAction({}, lambda move: 3 - move, None)"
 
 
@@ -62,49 +61,19 @@ def test_scores_and_replays_are_those_of_the_wrapped_environment(name):
     assert replayed() == result["episodes"]
 
 
-def test_a_released_copy_is_scored_on_the_environment_that_it_hands_over():
-    result = run(wrapped(RELEASED_DQN, MIRROR), "dqn", "--test-size", 60)
-    assert_true_in(maze_env.MazeEnv("8x8"), result, lambda move: 3 - int(move))
-    with pytest.raises(UserError, match="TransformAction; give mine.py a function make_env"):
-        replayed()
-
-
-def test_a_released_copy_keeps_its_own_flag_named_slip():
-    script = copy_of(RELEASED_DQN, ("    gamma: Share", "    slip: float = 0.5\n    gamma: Share"))
-    assert maze_env.make(script.Args()).maze.slip == 0
-
-
-@pytest.mark.parametrize("source", ["dqn.py", "tests/format_2/dqn.py.txt"])
-def test_a_shared_flag_that_a_copy_declares_again_is_applied(source):
-    script = copy_of(source, ("    gamma: Share", "    slip: float = 0.2\n    gamma: Share"))
+def test_a_shared_flag_that_a_copy_declares_again_is_applied():
+    script = copy_of("dqn.py", ("    gamma: Share", "    slip: float = 0.2\n    gamma: Share"))
     assert script.make_env(script.Args()).maze.slip == 0.2
     result = run(script, "dqn", "--test-size", 60)
     assert_true_in(maze_env.MazeEnv("8x8", slip=0.2), result)
     assert replayed() == result["episodes"]
 
 
-@pytest.mark.parametrize("method", ["forward", "__init__"])
-def test_a_decorated_policy_is_recorded_under_its_script(method):
-    after = "(self, args" if method == "__init__" else "("
-    line = f"    def {method}{after}"
-    assert (
-        run(copy_of("dqn.py", (line, f"    @torch.no_grad()\n{line}")), "dqn")["script"]
-        == "mine.py"
-    )
-
-
-def test_a_run_that_was_recorded_under_its_decorator_resumes():
-    script = copy_of("dqn.py", ("    def forward", "    @torch.no_grad()\n    def forward"))
-    run(script, "dqn", "--total-timesteps", 400)
-    torch.save(torch.load("run/resume.pt") | {"script": "_contextlib.py"}, "run/resume.pt")
-    assert run(script, "dqn")["script"] == "mine.py"
-
-
-@pytest.mark.parametrize("source", ["dqn.py", "tests/format_2/dqn.py.txt"])
-def test_a_flag_that_ends_in_layers_is_no_network(source):
-    flags = "    num_players: int = 10**12\n    freeze_layers: str = 'all'\n"
-    script = copy_of(source, ("    gamma: Share", f"{flags}    gamma: Share"))
-    assert run(script, "dqn")["step"] == 600
+def test_an_agent_is_not_played_without_its_wrappers():
+    run(wrapped("dqn.py", MIRROR), "dqn")
+    copy_of("dqn.py")
+    with pytest.raises(UserError, match="trained with TransformAction; the make_env of mine.py"):
+        replayed()
 
 
 def test_slipping_episodes_replay_from_their_seeds():
