@@ -87,7 +87,10 @@ def test_the_tables_are_those_of_the_results(page):
 
 def test_the_tabular_table_is_the_stored_one():
     stored = csv.DictReader((ROOT / "results/tabular_table_1.csv").read_text("utf-8").splitlines())
-    shown = re.findall(r"(\d\.\d{3}) \(", (ROOT / "docs/results-other.md").read_text("utf-8").split("## Tabular")[1])
+    shown = re.findall(
+        r"(\d\.\d{3}) \(",
+        (ROOT / "docs/results-other.md").read_text("utf-8").split("## Tabular")[1],
+    )
     assert shown == [row["auc"] for row in stored]
 
 

@@ -69,7 +69,7 @@ class Lift(Task):
         self.render_mode = render_mode
 
     def begin(self):
-        self.here, self.called = self.np_random.choice(np.arange(11, 20), 2, replace=False)
+        self.here, self.called = self.np_random.choice([6, 12, 18, 24], 2, replace=False)
 
     def see(self):
         return {"called": np.float32([self.called]), "here": np.float32([self.here])}
@@ -78,7 +78,8 @@ class Lift(Task):
         return {"is_success": self.here == self.called, "floors": self.moves, "name": "lift"}
 
     def act(self, action):
-        self.here += {1: -1, 2: 1}[action]
+        self.here += {1: -6, 2: 6}[action]
+        self.here = np.clip(self.here, 0, 30)
         return (1.0, True) if self.here == self.called else (-0.1, False)
 
     def render(self):

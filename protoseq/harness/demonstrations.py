@@ -7,7 +7,7 @@ import math
 import re
 import zipfile
 from contextlib import closing, suppress
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -219,7 +219,9 @@ def _checked(path: Path, episodes: Episodes) -> Episodes:
     steps, lengths = set(np.diff([row[0] for row in rows])), set(map(len, rows))
     if len(lengths) == 1 and all(sorted(row) == [0] * (len(row) - 1) + [1] for row in rows):
         raise UserError(f"{path} seems to hold one-hot vectors; save the actions' numbers")
-    if rows[0][0] in (0, 1) and (steps == {1} or (steps == {0, 1} and max(lengths) <= 3)):
+    numbered = all(a[0] != b[0] or np.array_equal(a[1:2] + 1, b[1:2]) for a, b in pairwise(rows))
+    one_move_each = lengths == {2} or numbered  # episode and action; or episode, step and more
+    if rows[0][0] in (0, 1) and (steps == {1} or (steps == {0, 1} and one_move_each)):
         advice = "delete it, add a header such as episode,action, or reorder the episodes"
         raise UserError(f"the first column of {path} counts up, as an index does; {advice}")
     return episodes

@@ -51,7 +51,7 @@ def family(env_id: str) -> str:
     return next((each for each in ("MiniGrid", "MinAtar") if name.startswith(each)), "other")
 
 
-def _registered(env_id: str) -> str:
+def registered(env_id: str) -> str:
     """The id without its module, which is imported: it may lie in the current folder."""
     module, _, name = env_id.rpartition(":")
     if module.replace(".", "").isidentifier() and not name.startswith(("\\", "/")):
@@ -83,7 +83,7 @@ def _registered(env_id: str) -> str:
 
 
 def bare_env(env_id: str, keywords: dict[str, Any]) -> gymnasium.Env:
-    name = _registered(env_id)
+    name = registered(env_id)
     try:  # Gymnasium's checker refuses habits that do no harm here, such as a reused array
         with (
             own_randomness()

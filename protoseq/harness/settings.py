@@ -13,7 +13,7 @@ import mazes
 from mazes import UserError
 
 from . import files
-from .environments import DECLARED, MakeEnv, random_moves
+from .environments import DECLARED, MakeEnv, random_moves, registered
 from .flags import EnvArgs, MazeArgs, RunArgs, check_ranges, flag
 from .process import own_randomness
 from .spaces import Converted, check_fit
@@ -124,6 +124,7 @@ def with_maze(args: _A, **instead: Any) -> _A:
 
 
 def _refuse_maze_flags(args: RunArgs) -> None:
+    registered(args.env_id)
     if not isinstance(args, EnvArgs):
         raise UserError(f"this script needs one of our mazes or a map file, not {args.env_id}")
     for each in fields(MazeArgs)[len(fields(RunArgs)) :]:

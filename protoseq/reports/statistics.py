@@ -51,7 +51,7 @@ def mean_and_interval(
     known = [value for value in values if value is not None]
     if not known:
         return "–"
-    digits = digits if share else decimals(fmean(known), digits)
+    digits = digits if share or not digits else decimals(fmean(known), digits)
     text = f"{fmean(known):.{digits}f}"
     if len(known) > 1:
         low, high = map(float, bounds(np.array(known, float), interval))

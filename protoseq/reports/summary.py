@@ -22,7 +22,7 @@ def summary_tables(
         for name in names if len(found.mazes) > 1 else ():
             title = f"{score(name).title}: mean over the seeds ± its {INTERVALS[interval]}"
             yield from _split(found.table(title, methods, partial(_short, found, name, interval)))
-        yield _by_method(found, names, interval)
+        yield _by_method(found, names[:3] if len(found.mazes) > 1 else names, interval)
 
         if sum(len(group.runs) for group in some) <= 20:  # then each seed has room for its p
             yield from pair_tables(some, reference)
@@ -37,7 +37,8 @@ def _short(found: Comparison, name: str, interval: Interval, maze: str, method: 
         return mean(runs, name)
     low, high = bounds(np.array(values), interval)
     half = float(high - low) / 2
-    return f"{mean(runs, name)}±{half:.{decimals(half, 2, 1)}f}"
+    digits = 3 if score(name).share else decimals(half, 2, 1)
+    return f"{mean(runs, name)}±{half:.{digits}f}"
 
 
 def _by_method(found: Comparison, names: list[str], interval: Interval) -> Table:
@@ -83,7 +84,7 @@ def _split(table: Table) -> Iterator[Table]:
         if (
             not parts
             or sum(3 + max(len(each[0]) + 2, *map(len, each)) for each in (*parts[-1], column))
-            >= 120
+            > 120
         ):
             parts.append([first])
         parts[-1].append(column)

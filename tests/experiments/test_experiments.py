@@ -176,7 +176,7 @@ def test_reduced_runs_state_their_share_of_the_papers_samples(capsys):
 def test_only_a_changed_paper_preset_states_a_share(algorithm):
     script = import_module(algorithm.lower().removesuffix("-d"))
 
-    def caveat(preset, **changes):
+    def share(preset, **changes):
         run = {
             "algorithm": algorithm,
             "preset": preset,
@@ -184,8 +184,8 @@ def test_only_a_changed_paper_preset_states_a_share(algorithm):
         }
         return caveat([run])
 
-    assert caveat("paper") == caveat("fast") == ""
-    assert caveat("paper", batch_size=64) == f" ({algorithm} 25% of the paper's samples per move)"
+    assert share("paper") == share("fast") == ""
+    assert share("paper", batch_size=64) == f" ({algorithm} 25% of the paper's samples per move)"
 
 
 def test_caveats_add_up_and_skip_runs_that_have_no_share():

@@ -80,7 +80,7 @@ def test_a_missing_decoder_is_trained_once_and_saved_with_its_run(monkeypatch):
     shutil.rmtree("cache")
     assert_same_training("alone", train("gps", *flags))
     assert len(commands) == 1 and saved("run")["parts"]["policy"]["no_empty"].shape == (3, 12)
-    with pytest.raises(UserError, match="--sequence-length was 3, not 4"):
+    with pytest.raises(UserError, match="--sequence-length 3, not 4"):
         train("gps", *flags, "--sequence-length", 4)
 
 
@@ -169,7 +169,8 @@ def test_a_cache_that_fails_costs_only_time(fault, monkeypatch):
 TRANSFORMER = """class Autoregressive(nn.Module):
     def __init__(self, latent_size, length, tokens, width):
         super().__init__()
-        self.places, self.head = nn.Parameter(torch.randn(length, latent_size)), nn.Linear(16, tokens)
+        self.places = nn.Parameter(torch.randn(length, latent_size))
+        self.head = nn.Linear(latent_size, tokens)
         self.layer = nn.TransformerEncoderLayer(latent_size, 2, width, 0.5, batch_first=True)
 
     def forward(self, latent):

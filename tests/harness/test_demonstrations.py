@@ -65,6 +65,7 @@ def test_text_as_people_save_it(text, capsys):
         ("0,1,2\n3,1,2", "header that pandas writes"),
         ("1. 3 1\n2. 2 3", "numbers the line"),
         ("0,3\n0,1\n1,2\n1,3", "counts up"),
+        ("0,0,3\n0,1,1\n1,0,2", "counts up"),
         ("1 3 1 0\n2 2 3\n3 0 0", "counts up"),
         ("episode,action\n0,1\n1,1\n0,2", "mixes the rows"),
         ("[[[0, 1, 0, 0], [1, 0, 0, 0]]]", "one-hot"),

@@ -173,7 +173,7 @@ def test_minatar_needs_no_import_and_its_bits_stay_bits():
         ("gps", "16x16_corridor", {}, "did you mean 16x16_corridors"),
         ("gps", "no_such_package:A-v0", {}, "needs the module no_such_package"),
         ("gps", "Pendulum-v1", {}, "continuous; use gps_continuous_action.py"),
-        ("dqn", "CartPole-v1 --slip 0.1", {}, "--slip is for mazes"),
+        ("dqn", "CartPole-v1 --slip 0.1", {}, "--slip 0.1 is for mazes"),
         ("dqn", "CartPole-v1 --preset paper", {}, "the preset paper.* is for mazes"),
         ("dqn", "CartPole-v1", {"colour": 1}, "unexpected keyword argument 'colour'$"),
         ("gps_her", "CartPole-v1", {}, "needs one of our mazes"),

@@ -75,7 +75,7 @@ def test_an_agent_takes_its_environments_own_observations_however_they_are_decla
     agent = evaluate.load("run")
     assert_plays_its_test(agent, gymnasium.make("Lift-v0"), result)
     assert_plays_its_test(agent, agent.make_env(), result)
-    batch = {"here": np.float32([[12], [18]]), "called": np.float32([[15], [15]])}
+    batch = {"here": np.float32([[6], [24]]), "called": np.float32([[12], [12]])}
     assert agent.predict(batch)[0].tolist() == [2, 1]
     with pytest.raises(UserError, match="one observation of the space Dict"):
         agent.plan(np.zeros(2))
@@ -244,7 +244,7 @@ def test_what_an_environment_carries_across_a_reset_reaches_no_test_episode():
 
 def test_one_copy_at_a_time_gets_one_line(monkeypatch):
     monkeypatch.setattr(user_envs.Licensed, "open_copies", 0)
-    with pytest.raises(UserError, match="we open several copies .* no licence left"):
+    with pytest.raises(UserError, match="we open several copies .*no licence left"):
         run("Licensed")
 
 
@@ -349,7 +349,7 @@ def test_a_function_stands_in_the_table_against_every_seed(capsys):
     assert result == json.loads(Path("runs/rule/test.json").read_text()) and result["asr"] == 1
     for episode in result["episodes"]:
         obs, _ = gymnasium.make("Lift-v0").reset(seed=episode["seed"])
-        assert len(episode["plans"]) == abs(obs["called"] - obs["here"])
+        assert len(episode["plans"]) == abs(obs["called"] - obs["here"]) / 6
     capsys.readouterr()
     evaluate.main(evaluate.Args((Path("runs"),), reference="Rule"))
     out, notes = capsys.readouterr()

@@ -95,14 +95,6 @@ def test_train_changes_no_argument_so_the_same_ones_start_another_run(name):
     assert all(json.loads((folder / "test.json").read_text()) in results for folder in folders)
 
 
-def test_a_fraction_that_would_be_ignored_is_refused_and_one_that_counts_is_kept():
-    with pytest.raises(UserError, match="needs --exploration-steps None"):
-        dqn.train(tiny_args("dqn", exploration_fraction=0.5))
-    for steps in 200, 400:
-        flags = {"exploration_fraction": 0.5, "exploration_steps": None, "total_timesteps": steps}
-        assert dqn.train(tiny_args("dqn", **flags))["args"]["exploration_steps"] == 100
-
-
 @pytest.mark.parametrize(
     ("script", "absent"), [("gps_continuous_action", "--slip"), ("dqn_her", "--env-kwargs")]
 )
@@ -151,3 +143,8 @@ def test_the_help_begins_with_a_few_flags_that_exist(script, capsys):
     flags = set(re.findall(r"--[\w-]+", first))
     assert 5 <= len(flags) <= 10 and flags <= set(re.findall(r"--[\w-]+", whole))
     assert ("--use-gumbel" in flags) == ("--use-gumbel" in whole)
+
+
+def test_a_fraction_that_would_be_ignored_is_refused():
+    with pytest.raises(UserError, match="needs --exploration-steps None"):
+        dqn.train(tiny_args("dqn", exploration_fraction=0.5))

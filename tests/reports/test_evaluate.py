@@ -245,7 +245,7 @@ def test_the_summary_by_hand(capsys):
                 top = {"env_id": maze, "step": steps * (4 if name == "DQN" else 3)}
                 write(name, seed, successes, range(8), top=top | {"asr": successes.count("1") / 8})
     out, _ = printed(capsys)
-    assert "| Maze | DQN | GPS |" in out and "| 16x16 | 0.750±0.00 | 1.000±0.00 |" in out
+    assert "| Maze | DQN | GPS |" in out and "| 16x16 | 0.750±0.000 | 1.000±0.000 |" in out
     assert "| DQN | fast | 6 | 80–120 | 0.375 [0.375, 0.375] |" in out
     assert "| 8x8 | 6 : 0 |\n| 16x16 | 0 : 0 |" in out  # p is 2 / 2^8, and 2 / 2^2
     assert "by training step" in printed(capsys, full=True)[0]

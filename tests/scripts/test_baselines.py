@@ -7,7 +7,7 @@ from conftest import constant, saved, train
 import dar
 import dqn
 import temporl
-from maze_env import MazeEnv, resolve
+from maze_env import MazeEnv
 
 CPU = torch.device("cpu")
 UNIT = 1 / 14  # a move's cost on 8x8
@@ -127,5 +127,4 @@ def test_epsilon_falls_over_a_fraction_of_the_first_run(name):
     flags = ["--preset", "paper", "--exploration-steps", "None", "--exploration-fraction", 0.3]
     assert saved(train(name, *flags, total_timesteps=200))["args"]["exploration_steps"] == 60
     assert saved(train(name, *flags, total_timesteps=400))["args"]["exploration_steps"] == 60
-    args = import_module(name).parse_args(["--preset", "paper", "--env-id", "16x16_rooms"])
-    assert resolve(args).exploration_steps == 150_000
+    assert import_module(name).Args(preset="paper").exploration_steps is None

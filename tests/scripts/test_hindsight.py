@@ -5,6 +5,7 @@ from conftest import constant, train
 
 import dqn_her
 import gps_her
+import maze_env
 from maze_env import MazeEnv, UserError
 
 CPU = torch.device("cpu")
@@ -12,7 +13,7 @@ CPU = torch.device("cpu")
 
 def filled_buffer(script, env, args):
     policy = script.Policy(args, env.observation_space, env.action_space)
-    pool = [gps_her.load_decoder(args, 4)[1]] if script is gps_her else []
+    pool = [maze_env.load_decoder(args, env).pool] if script is gps_her else []
     buffer = script.ReplayBuffer(5000, *[10] * len(pool))
     for _ in range(5):
         buffer.add(script.play_episode(env, policy, *pool, 1.0, args, CPU)[0])

@@ -159,7 +159,7 @@ def test_tracking_mirrors_the_scores_offline():
 
 def test_wrappers_before_ours_see_the_environments_own_observations():
     def double(env):
-        return gymnasium.wrappers.TransformObservation(env, lambda cell: cell + 2, None)
+        return gymnasium.wrappers.TransformObservation(env, lambda cell: (cell + 2) % 16, None)
 
     obs, _ = maze_env.make(dqn.Args("FrozenLake-v1"), double).reset()
     assert np.flatnonzero(obs).tolist() == [2]
