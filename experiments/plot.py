@@ -7,11 +7,11 @@ import numpy as np
 import tyro
 from tyro.conf import Positional
 
-from mazes import MAZES, Maze, UserError, maze_settings, picture
+from mazes import MAZES, Maze, UserError, picture
 from protoseq.harness.process import short_errors
 from protoseq.reports import figures, statistics
 from protoseq.reports.comparison import compare
-from protoseq.reports.results import Result, curve, read_all
+from protoseq.reports.results import read_all
 
 _FIGURES, _RESULTS = Path("runs/figures"), Path("results")
 _MAIN = (_RESULTS / "main.runs.jsonl",)
@@ -72,81 +72,6 @@ def mazes(out: Path = _FIGURES / "mazes.png") -> None:
             start, goal, _ = maze.splits["test"][0]
             axes.imshow(picture(maze.walls, start, goal, [start]))
             axes.set(title=name, xticks=[], yticks=[])
-
-
-def difference(
-    paths: Positional[tuple[Path, ...]] = (_RESULTS / "reward.runs.jsonl",),
-    out: Path = _FIGURES / "difference.png",
-    methods: tuple[str, ...] = (),
-) -> None:
-    """One method's validation ASR less another's, during training (Figures 4 and 6).
-
-    Args:
-        paths: exports, run folders, or folders above them
-        out: the picture to write
-        methods: the two methods; the second is subtracted from the first
-    """
-    found = compare(read_all(paths), methods)
-    if len(found.methods) != 2:
-        raise UserError(f"--methods must name two of {'; '.join(found.methods)}")
-    gaps = {}
-    for maze in found.mazes:
-        a, b = (
-            {run["seed"]: curve(run, "asr") for run in found.runs(maze, method)}
-            for method in found.methods
-        )
-        pairs = [(a[seed], b[seed]) for seed in a if seed in b]
-        curves = [curve for pair in pairs for curve in pair]
-        if pairs and (steps := sorted(set(curves[0]).intersection(*curves))):
-            gaps[maze] = steps, np.array([[x[s] - y[s] for s in steps] for x, y in pairs])
-    if not gaps:
-        raise UserError("the two methods have no maze and seed with an ASR in common")
-    title = f"{' less '.join(map(_text, found.methods))}, with its 95% interval{found.caveat}"
-    with _panels(out, len(gaps), 3, (3.7, 2.7), title) as panels:
-        for (maze, (steps, values)), axes in zip(gaps.items(), panels):
-            thousands = np.array(steps) / 1000
-            axes.axhline(0, color="0.6", linewidth=1)
-            axes.plot(thousands, values.mean(0))
-            axes.fill_between(thousands, *statistics.bounds(values, "t"), alpha=0.13)
-            axes.set(title=_text(maze), xlabel="Thousand moves", ylabel="Δ validation ASR")
-            axes.set(xlim=0, ylim=(-1, 1))
-
-
-def failures(
-    paths: Positional[tuple[Path, ...]] = (_RESULTS / "main.runs.jsonl",),
-    env_id: str = "16x16_obstacles_25",
-    out: Path = _FIGURES / "failures.png",
-) -> None:
-    """For each goal, the share of its test tasks that a method fails, over all seeds.
-
-    Args:
-        paths: exports, run folders, or folders above them
-        env_id: the maze, or the map file, that the runs were trained on
-        out: the picture to write
-    """
-    found, name = compare(read_all(paths)), Path(env_id).name
-    played = {method: runs for method in found.methods if (runs := found.runs(name, method))}
-    if not played or "per" not in found.on(name)[0]:
-        raise UserError(f"there is no run on {name}; --env-id can be {', '.join(found.mazes)}")
-    with _panels(out, len(played), 4, (2.4, 2.5), found.caveat) as panels:
-        for (method, runs), axes in zip(played.items(), panels):
-            maze = Maze(env_id, **maze_settings(runs[0]["args"]))
-            if maze.hashes()["maze_hash"] != runs[0]["maze_hash"]:
-                raise UserError(f"{method} was tested on other tasks than {env_id} has now")
-            axes.imshow(maze.walls, cmap="Greys", vmax=2)
-            shown = axes.imshow(_failed_share(maze, runs), cmap="YlOrRd", vmin=0, vmax=1)
-            axes.set(title=_text(method), xticks=[], yticks=[])
-        axes.figure.colorbar(shown, ax=panels, label="Share of the goal's tasks failed", shrink=0.7)
-
-
-def _failed_share(maze: Maze, runs: list[Result]) -> np.ndarray:
-    """By cell; NaN where no test task has its goal."""
-    tried, failed = np.zeros((2, *maze.walls.shape))
-    for run in runs:
-        for task, success in zip(sorted(maze.splits["test"]), run["successes"], strict=True):
-            tried[task.goal] += 1
-            failed[task.goal] += success == "0"
-    return failed / np.where(tried, tried, np.nan)
 
 
 def decisions(
@@ -217,12 +142,12 @@ def everything(out: Path = _FIGURES) -> None:
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png")
     for name in "unmarked", "classic", "mujoco":
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png", interval="se")
-    for draw in mazes, failures, tabular, decisions:
+    for draw in mazes, tabular, decisions:
         draw(out=out / f"{draw.__name__}.png")
 
 
 if __name__ == "__main__":
     with short_errors():
-        draws = curves, difference, failures, decisions, mazes, tabular
+        draws = curves, decisions, mazes, tabular
         commands = {"all": everything} | {draw.__name__: draw for draw in draws}
         tyro.extras.subcommand_cli_from_dict(commands)  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ import math
 import re
 import zipfile
 from contextlib import closing, suppress
-from itertools import groupby, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from .spaces import action_number, signature
 
 Episodes = dict[str, list[Any]]  # each under the place where it stands
 Actions = dict[str, list]  # the signature of an action space
+_COMMENT = re.compile(r"(?m)#(?![A-Z/0]+[!?]|N/A).*")  # but no error of a spreadsheet
 _MOVES = signature(Discrete(len(mazes.MOVES)))
 
 
@@ -52,7 +53,9 @@ def read_demonstrations(
         sorted(map(len, numbered)),
         next(each for each in episodes.values() if len(each)),
     )
-    start = " ".join(str(np.asarray(action, float).astype(int).tolist()) for action in first[:12])
+    start = " ".join(
+        str(np.array(action, float).astype(int).squeeze().tolist()) for action in first[:12]
+    )
     print(f"Read {len(numbered)} episodes of {lengths[0]} to {lengths[-1]} moves from {source}")
     print(f"The first begins: {start}")
     return numbered, count
@@ -84,7 +87,7 @@ def _numbered(place: str, episode: Any, actions: Actions) -> list[int]:
             advice = "save the actions' numbers, not one-hot vectors"
         if (
             len(parts) != len(low)
-            or ((parts % 1 != 0) | (parts < low) | (parts >= low + sizes)).any()
+            or ((parts != parts.round()) | (parts < low) | (parts >= low + sizes)).any()
         ):
             raise UserError(f"{place}: {str(action)[:30]!r} is no action {wanted}; {advice}")
     return [action_number(actions, np.array(action, float)) for action in episode]
@@ -109,7 +112,7 @@ def _file(path: Path, alone: bool) -> Episodes:
     if path.suffix.lower() in (".npy", ".npz"):
         return _nested(path, _arrays(path))
     text = read_text(path)
-    if re.sub(r"(?m)#.*", "", text).lstrip().startswith(("[", "(", "{")):
+    if _COMMENT.sub("", text).lstrip().startswith(("[", "(", "{")):
         return _nested(path, _parsed(path, text))
     return _table(path, text, alone)
 
@@ -163,30 +166,40 @@ def _nested(path: Path, content: Any) -> Episodes:
     return _checked(path, {f"{path}, episode {k}": each for k, each in enumerate(episodes, 1)})
 
 
+def _long(rows: dict[str, list[str]], episode: list[int], action: list[int]) -> Episodes:
+    """Rows with a move each, and the columns that hold its episode, if any, and its action."""
+    episodes: Episodes = {}
+    firsts: dict[str, str] = {}  # the place of each episode's first row
+    for place, row in rows.items():
+        if len(row) <= max(episode + action):
+            raise UserError(f"{place}: this row has fewer cells than the header")
+        name = row[episode[0]] if episode else "only"
+        if not name or name.isdigit() != next(iter(firsts), name).isdigit():
+            raise UserError(f"{place}: {name!r} is unlike the names of the other episodes")
+        if name in firsts and name != next(reversed(firsts)):
+            raise UserError(f"{place}: this mixes the rows of two episodes; sort them by episode")
+        move = [row[column] for column in action]
+        episodes.setdefault(firsts.setdefault(name, place), []).append(move)
+    return episodes
+
+
 def _table(path: Path, text: str, alone: bool) -> Episodes:
     """An episode on each line; or a move on each, below a header with `episode` and `action`."""
-    separator = next((each for each in ";\t,|" if each in re.sub(r"(?m)#.*", "", text)), " ")
+    separator = next((each for each in ";\t,|" if each in _COMMENT.sub("", text)), " ")
     rows: dict[str, list[str]] = {}
     for number, line in enumerate(text.splitlines(), 1):
         is_header = not rows and re.fullmatch(r"(?i)#\s*episode\w*\W+actions?\s*", line)
-        line = line.lstrip("# ") if is_header else line.partition("#")[0].strip(" ")
+        line = line.lstrip("# ") if is_header else _COMMENT.sub("", line).strip(" ")
         [cells] = csv.reader([line], delimiter=separator, skipinitialspace=True)
         if any(cells := [cell.strip().lower().replace(",", ".") for cell in cells]):
             rows[f"{path}, line {number}"] = cells
-    header = next(iter(rows.values()), [])
-    below = dict(list(rows.items())[1:])
-
-    episode = [k for k, name in enumerate(header) if name.startswith("episode")]
-    action = [k for k, name in enumerate(header) if name.startswith("action")]
+    header, below = next(iter(rows.values()), []), dict(list(rows.items())[1:])
+    episode, action = (
+        [k for k, name in enumerate(header) if name.startswith(word)]
+        for word in ("episode", "action")
+    )
     if action and (episode or not alone):
-        if short := [place for place, row in below.items() if len(row) != len(header)]:
-            raise UserError(f"{short[0]}: this row has not as many cells as the header")
-        groups = groupby(below.items(), lambda item: item[1][episode[0]] if episode else "")
-        moves = [list(group) for _, group in groups]
-        episodes = {each[0][0]: [[row[k] for k in action] for _, row in each] for each in moves}
-        if episode and len({each[0][1][episode[0]] for each in moves}) < len(moves):
-            raise UserError(f"{path} mixes the rows of its episodes; sort it by episode")
-        return {p: [a[0] if len(a) == 1 else a for a in each] for p, each in episodes.items()}
+        return _long(below, episode, action)
 
     counting = list(map(str, range(len(header))))
     if header == ["", *counting[:-1]]:  # pandas writes a header and an index
@@ -194,8 +207,9 @@ def _table(path: Path, text: str, alone: bool) -> Episodes:
     elif header == counting and below and separator != " " and len(header) > 1:
         advice = "delete it, or if it is an episode move it down"
         raise UserError(f"{next(iter(rows))} may be the header that pandas writes; {advice}")
-    rows = {place: [cell for cell in row if cell] for place, row in rows.items()}
     for place, row in rows.items():
+        while row and not row[-1]:  # a shorter episode; a gap in the middle is refused later
+            row.pop()
         if row and re.fullmatch(r"\d+[.):]", row[0]) and not all(x.endswith(".") for x in row):
             raise UserError(f"{place}: {row[0]!r} numbers the line; leave only the actions")
     if rows and max(map(len, rows.values())) == 1:

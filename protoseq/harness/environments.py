@@ -30,7 +30,6 @@ from .flags import EnvArgs
 from .process import own_randomness, seed_globals
 from .wrappers import Ours, limit_on_top, outermost
 
-DECLARED = "declared"  # stands for the interface of a stored run that has none: no trial, no mask
 _ENDLESS, _PATIENCE = 1000, 10_000  # the limit where no episode ends, and how long we wait for one
 _MOVES = 100  # of a trial
 Wrap = Callable[[gymnasium.Env], gymnasium.Env]
@@ -106,9 +105,9 @@ def make(args: EnvArgs, wrappers: Sequence[Wrap]) -> gymnasium.Env:
         env = wrap(env)
 
     interface = args.interface
-    if interface == DECLARED:
+    if interface == spaces.DECLARED:
         interface = spaces.measure(env, args.image_axes, None, False)
-        interface |= {"limit": _ENDLESS, DECLARED: True}
+        interface |= {"limit": _ENDLESS, spaces.DECLARED: True}
     elif interface is None:
         interface = _try(args, env, unlimited)
     if unlimited:

@@ -13,10 +13,10 @@ import mazes
 from mazes import UserError
 
 from . import files
-from .environments import DECLARED, MakeEnv, random_moves, registered
+from .environments import MakeEnv, random_moves, registered
 from .flags import EnvArgs, MazeArgs, RunArgs, check_ranges, flag
 from .process import own_randomness
-from .spaces import Converted, check_fit
+from .spaces import DECLARED, Converted, check_fit
 from .wrappers import layers, outermost
 
 _A = TypeVar("_A", bound=RunArgs)
@@ -181,8 +181,8 @@ def with_interface(
         then["image_axes"] = stored["args"].get("image_axes", "guess")
         theirs = _interface(args, make_env, interface=DECLARED, **then)
     check_fit(theirs, ours, f"the run on {stored['env_id']}")
-    own = {"limit": theirs["limit"] if as_trained else ours["limit"], DECLARED: False}
-    return replace(args, interface=theirs | own)
+    kept = {key: value for key, value in theirs.items() if key != DECLARED}
+    return replace(args, interface=kept if as_trained else kept | {"limit": ours["limit"]})
 
 
 def _check_masks(args: RunArgs, make_env: MakeEnv) -> None:

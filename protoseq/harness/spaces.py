@@ -27,6 +27,7 @@ from .wrappers import Ours, outermost
 
 MOST_ACTIONS = 64  # that are numbered, or given a decoder, without being asked
 MASK = "action_mask"
+DECLARED = "declared"  # stands for the interface of a stored run that has none: no trial, no mask
 _NO_BOUND = 1e6  # people write the largest float, or a very large number, for "unbounded"
 Interface = dict[str, Any]
 
@@ -325,6 +326,10 @@ class Converted(Ours):
         if self.interface["masked"]:
             self.own_mask = find_mask(self.env, obs, info)
             self.mask = numbered_mask(self.interface["actions"], self.own_mask)  # type: ignore[assignment]
+        elif (
+            MASK in info and "sizes" in self.interface["actions"] and DECLARED not in self.interface
+        ):
+            raise UserError(f"{MASK} came late in an episode; put it into the info of every reset")
         return self.convert(obs, self.mask)
 
     def number(self, action: Any) -> int:

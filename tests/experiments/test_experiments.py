@@ -16,7 +16,6 @@ import gps_continuous_action
 import maze_env
 from experiments import _sb3_td3, paper, plot, tables
 from experiments._pool import outside_pool, random_floor
-from experiments.plot import _failed_share
 from maze_env import UserError
 from protoseq.harness.decoders import DECODER_PATH
 from protoseq.harness.files import load
@@ -142,13 +141,6 @@ def test_the_slip_table_by_hand():
     assert table.rows == [["16x16", "GPS", "0.950 / 2.00 / 1.5", "0.500 / 2.00 / 2.0"]]
 
 
-def test_failures_are_laid_at_their_goals():
-    tasks = [((0, 1), (3, 3)), ((0, 0), (2, 5)), ((0, 2), (3, 3))]
-    runs = [{"successes": "101"}, {"successes": "100"}]  # in the order of the starts
-    share = _failed_share(maze_env.Maze("8x8", tasks=tasks), runs)
-    assert (share[2, 5], share[3, 3], (share >= 0).sum()) == (0, 0.75, 2)
-
-
 def test_each_part_of_best_is_taken_away_alone(capsys):
     whole, *others = planned(capsys, "plus-parts", seeds=(1,))
     fast = vars(import_module("gps_plus").Args(preset="fast"))
@@ -263,8 +255,6 @@ def test_plots_of_a_run_and_their_refusals():
     assert "Validation: ASR" in Path("curves.svg").read_text("utf-8")
     for draw, message in [
         (lambda: plot.curves((folder,), Path("curves.txt")), "suffix"),
-        (lambda: plot.difference((folder,)), "must name two"),
-        (lambda: plot.failures((folder,)), "can be 8x8"),
         (lambda: plot.decisions((folder,)), "can be 8x8"),
         (lambda: plot.tabular(folder / "test.json"), "not a curves.npz"),
     ]:

@@ -57,6 +57,9 @@ def test_text_as_people_save_it(text, capsys):
     [
         ("0 1\n\n2 4", "line 3: '4' is no action from 0 to 3; see --env-id"),
         ("0 1\n-1 2", "line 2: '-1' is no action"),
+        ("2,,1\n0,2,1", "line 1: '' is no action"),
+        ("2,#N/A,1\n0,2,1", "line 1: '#n/a' is no action"),
+        ("episode,action\n0,1\nnan,1\n1,2", "line 3: 'nan' is unlike"),
         ("0 1.5", "line 1: '1.5' is no action"),
         ("My demos\n0 1", "line 1: 'my' is no action"),
         ("\n", "there is no episode"),

@@ -31,7 +31,7 @@ import gps_pretrain_decoder as pretrain
 import maze_env
 import temporl
 from maze_env import UserError
-from protoseq.harness.environments import DECLARED
+from protoseq.harness.spaces import DECLARED
 
 CPU = torch.device("cpu")
 CONTINUOUS = "gps_continuous_action"

@@ -24,7 +24,7 @@ import maze_env
 import temporl
 from experiments import plot, sweep
 from maze_env import UserError
-from protoseq.harness.environments import DECLARED
+from protoseq.harness.spaces import DECLARED
 from protoseq.reports.groups import group_results
 
 CONTINUOUS = "gps_continuous_action"
@@ -197,6 +197,14 @@ def test_a_mask_that_cannot_be_honoured_is_refused(monkeypatch):
         run("Risk")
     monkeypatch.setattr(dqn, "make_env", lambda args: maze_env.make(args, Masker))
     assert run("Risk")["return"] == pytest.approx(2)
+
+
+def test_a_mask_that_the_trial_never_met_is_not_ignored(monkeypatch):
+    monkeypatch.setattr(
+        user_envs.Clock, "info", lambda env: {"action_mask": [1, 0]} if env.moves > 500 else {}
+    )
+    with pytest.raises(UserError, match="action_mask came late"):
+        run("Clock")
 
 
 # Limits and presets
