@@ -26,6 +26,7 @@ from protoseq.reports.tables import Table
 
 _OURS = Path(__file__).parents[1]
 _SCRIPTS = ["gps.py --use-gumbel", "dqn.py", "dar.py", "temporl.py"]
+_FILLING = 3000  # moves before `paper` is timed, since few different images would flatter it
 
 
 @dataclass
@@ -40,8 +41,8 @@ class Args:
     """runs of each measurement, with seeds 1, 2, ..."""
     steps: Count = 20_000
     """moves of a `fast` run that measures steps per second"""
-    paper_steps: Count = 200
-    """moves of a `paper` run; on a GPU, try 5000"""
+    paper_steps: Count = 150
+    """timed moves of a `paper` run; on a GPU, try 5000"""
     solve_steps: Count = 100_000
     """moves of a run that measures the time to an ASR"""
     num_threads: Count = 1
@@ -74,7 +75,15 @@ def _spread(values: list[float]) -> str:
     return f"{middle} ({low} to {high})".replace("inf", "never")
 
 
-def _table(args: Args, title: str, commands: list[str], flags: str, solve: bool = False) -> Table:
+def _rate(marks: list[Mark], after: int) -> float:
+    """Moves per second, from the validation at step `after` or from the start."""
+    start = next((mark.seconds for mark in marks if mark.step == after), 0)
+    return (marks[-1].step - after) / (marks[-1].seconds - start)
+
+
+def _table(
+    args: Args, title: str, commands: list[str], flags: str, solve: bool = False, after: int = 0
+) -> Table:
     """The commands take turns, so that a slow spell hits all alike."""
     flags += f" --num-threads {args.num_threads} {'--cuda' if args.cuda else '--no-cuda'}"
     runs: dict[str, list[list[Mark]]] = {command: [] for command in args.commands or commands}
@@ -85,7 +94,7 @@ def _table(args: Args, title: str, commands: list[str], flags: str, solve: bool 
     rows = []
     for command, seeds in runs.items():
         solved = [min((m.seconds for m in s if m.score > 0.9799), default=math.inf) for s in seeds]
-        rows.append([command, _spread([marks[-1].step / marks[-1].seconds for marks in seeds])])
+        rows.append([command, _spread([_rate(marks, after) for marks in seeds])])
         rows[-1] += [_spread(solved)] * solve
     return Table(title, ["Command", "Moves per second", *["Seconds to ASR 0.98"] * solve], rows)
 
@@ -98,9 +107,10 @@ def _tables(args: Args) -> Iterator[Table]:
             args, "Preset fast", [*_SCRIPTS, "gps_her.py --use-gumbel", "dqn_her.py"], flags
         )
     for maze in ("16x16", "24x24") if "paper" in args.parts else ():
-        flags = f"--preset paper --env-id {maze} --total-timesteps {args.paper_steps}"
-        flags += " --learning-starts 0 --exploration-steps 1 --train-size 5 --val-size 1"
-        yield _table(args, f"Preset paper on {maze}", _SCRIPTS, flags)
+        flags = f"--preset paper --env-id {maze} --total-timesteps {_FILLING + args.paper_steps}"
+        flags += f" --learning-starts {_FILLING} --val-frequency {_FILLING} --val-size 1"
+        flags += " --step-limit 30 --save-seconds 1000"
+        yield _table(args, f"Preset paper on {maze}", _SCRIPTS, flags, after=_FILLING)
     if "solve" in args.parts:
         yield _table(args, "GPS on 16x16_corridors", _SCRIPTS[:1], length, solve=True)
     if "sb3" in args.parts:

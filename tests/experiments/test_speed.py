@@ -46,5 +46,9 @@ def test_any_commands_are_timed_side_by_side(capsys, monkeypatch):
     assert [cell.split()[0] for cell in old + new] == ["4.0", "5.0", "10.0", "2.0"]
 
 
+def test_the_moves_that_fill_the_buffer_are_not_timed():
+    assert speed._rate([speed.Mark(3000, 2, 0), speed.Mark(3100, 12, 0)], 3000) == 10
+
+
 def test_spread():
     assert speed._spread([3, math.inf, 1.04]) == "3.0 (1.0 to never)"
