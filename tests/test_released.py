@@ -53,6 +53,7 @@ def test_results_open_whole_and_checkpoints_replay_to_them(number, folder):
     assert all(read[key] == old[key] for key in old.keys() - {"format", "args", "script"})
     assert read["script"] == ("gps_plus.py" if (number, folder) in GPS_PLUS else old["script"])
     if (number, folder) in GPS_PLUS:
+        assert (old["args"].pop("exp_name"), read["args"]["exp_name"]) == ("gps", "gps_plus")
         assert read["args"]["price"] == old["args"].pop("decision_cost")
         assert (read["args"]["price_unit"] == "spread") == old["args"].pop("relative_cost")
     assert old["args"].items() <= read["args"].items()

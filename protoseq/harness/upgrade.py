@@ -57,8 +57,10 @@ def _upgrade_run_of_format_3(run: dict[str, Any]) -> None:
 
     # gps.py held GPS+ too. Its flags tell, since a run whose additions were idle is labelled GPS.
     plus = any(args.get(name, off) != off for name, off in _GPS_PLUS_OFF.items())
-    if run.get("script") == "gps.py" and (plus or preset in ("best", "tiles")):
-        run["script"] = "gps_plus.py"
+    if "single_moves" in args and (plus or preset in ("best", "tiles")):  # also in a user's copy
+        if run["script"] == "gps.py":
+            run["script"] = "gps_plus.py"
+            args["exp_name"] = "gps_plus" if args["exp_name"] == "gps" else args["exp_name"]
         unit = "spread" if args.pop("relative_cost", False) else "reward"
         args["price"] = args.pop("decision_cost", 0.0)
         args["price_unit"] = unit if args["price"] else "random-move"
