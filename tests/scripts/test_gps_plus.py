@@ -145,10 +145,10 @@ def test_a_price_without_a_unit_is_refused():
 
 def test_a_jackpot_does_not_drown_the_cue():
     """Following the cue earns 20 and chance 10, beside a jackpot that no action changes."""
-    flags = "--env-id Cue-v0 --env-kwargs jackpot=1 --total-timesteps 5000 --gamma 0.9 --no-cuda"
+    flags = "--env-id Cue-v0 --env-kwargs jackpot=8 --total-timesteps 5000 --gamma 0.9 --no-cuda"
     flags += " --exploration-steps 2000 --val-frequency 2500 --val-size 10 --test-size 20"
     result = gps_plus.train(gps_plus.parse_args(flags.split()))
-    assert {episode["return"] for episode in result["episodes"]} == {20, 40}
+    assert {episode["return"] for episode in result["episodes"]} == {20, 180}
 
 
 @pytest.mark.parametrize(("env_id", "replayed"), [("Risk-v0", False), ("Code-v0", True)])
