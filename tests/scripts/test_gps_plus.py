@@ -147,6 +147,7 @@ def test_a_jackpot_does_not_drown_the_cue():
     """Following the cue earns 20 and chance 10, beside a jackpot that no action changes."""
     flags = "--env-id Cue-v0 --env-kwargs jackpot=8 --total-timesteps 5000 --gamma 0.9 --no-cuda"
     flags += " --exploration-steps 2000 --val-frequency 2500 --val-size 10 --test-size 20"
+    flags += " --train-frequency 4 --target-network-frequency 4"
     result = gps_plus.train(gps_plus.parse_args(flags.split()))
     assert {episode["return"] for episode in result["episodes"]} == {20, 180}
 
