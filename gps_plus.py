@@ -111,9 +111,9 @@ class Args(maze_env.Args, maze_env.DecoderArgs):
     length_bonus: NonNegative = 0.0
     """times the logarithm of a sequence's length, added to its value for the actor and the pick"""
     price: NonNegative = 0.0
-    """of a decision: the higher, the longer the plans. Below 1 it never pays for a blind move"""
-    price_unit: Literal["random-move", "reward", "spread"] = "random-move"
-    """what a random move loses against the best one; or plain reward; or the values' spread"""
+    """of a decision, subtracted from each replayed reward: the higher, the longer the plans"""
+    price_unit: Literal["reward", "spread", "random-move"] = "reward"
+    """plain reward; the spread of the batch's values; or what a random move loses"""
     success_share: Share = 0.0
     """of the batches come only from episodes that succeeded"""
 
@@ -171,7 +171,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         target_network_frequency=8,
         num_samples=8,
         single_moves=True,
-        price=0.6,
+        price=0.03,
+        price_unit="spread",
     ),
 }
 PRESETS["tiles"] = PRESETS["control"] | dict(
@@ -185,7 +186,6 @@ PRESETS["tiles"] = PRESETS["control"] | dict(
     exploration_steps=40_000,
     length_bonus=0.04,
     price=0.15,
-    price_unit="spread",
     success_share=0.25,
 )
 
@@ -560,8 +560,8 @@ def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
 def train(args: Args) -> maze_env.Result:
     """One whole run. It returns what it writes to test.json."""
     args = maze_env.resolve(args, make_env)  # checked, and with the run's length filled in
-    if args.price and args.price_unit == "random-move" and not args.single_moves:
-        raise maze_env.UserError("--price needs --single-moves, whose values give its unit")
+    if args.price_unit == "random-move" and not args.single_moves:
+        raise maze_env.UserError("--price-unit random-move needs --single-moves")
     env = maze_env.discrete(make_env(args))  # its actions are numbered from 0
     spaces = env.observation_space, env.action_space
     if args.clamp_targets and maze_env.may_return_more_than_one(env):

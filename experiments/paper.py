@@ -39,6 +39,15 @@ _PLACES = "--observation places --total-timesteps 100000"
 _EOS = "--total-timesteps 60000 --logit-scale 1 --no-discount-moves --no-mask-empty"
 _RELEASED = "experiments/_released_eos --use-gumbel"
 _AUTOREGRESSIVE = "experiments/_autoregressive --use-gumbel --decoder-path autoregressive.pt"
+_CLASSIC = (
+    "CartPole-v1",
+    "Acrobot-v1",
+    "MountainCar-v0",
+    "FrozenLake-v1",
+    "LunarLander-v3",
+    "Taxi-v4",
+)
+_LANDER = {"LunarLander-v3": "--total-timesteps 300000 --val-frequency 20000"}
 _TILES = {"GPS+": "gps_plus --preset tiles", "DQN": "dqn --preset tiles"}
 _SMALL, _MEDIUM, _LARGE = (f"minigrid:MiniGrid-DoorKey-{n}x{n}-v0" for n in (5, 6, 8))
 _LONG = "--total-timesteps 300000 --val-frequency 25000 --val-size 20 --test-frequency 300000"
@@ -167,13 +176,14 @@ _EXPERIMENTS = {
     ),
     "classic": _Experiment(
         {"GPS+": "gps_plus", "DQN": "dqn", "DAR": "dar", "TempoRL": "temporl"},
-        env_ids=(
-            *("CartPole-v1", "Acrobot-v1", "MountainCar-v0", "FrozenLake-v1", "LunarLander-v3"),
-            "Taxi-v4",
-        ),
-        flags={
-            "LunarLander-v3": "--total-timesteps 300000 --val-frequency 20000",
-        },
+        env_ids=_CLASSIC,
+        flags=_LANDER,
+        has_paper_preset=False,
+    ),
+    "price": _Experiment(
+        {"GPS+, random-move": "gps_plus --price 0.6 --price-unit random-move"},
+        env_ids=_CLASSIC,
+        flags=_LANDER,
         has_paper_preset=False,
     ),
     "doorkey": _Experiment(

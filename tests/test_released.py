@@ -9,7 +9,6 @@ import math
 import shutil
 from importlib import import_module
 from pathlib import Path
-from unittest import mock
 
 import gymnasium
 import pytest
@@ -72,14 +71,6 @@ def test_finished_runs_extend(number, folder):
     before, after = saved(FORMATS[number] / "stored" / folder), saved("run")
     assert after["parts"]["buffer"]["added"] > before["parts"]["buffer"]["added"]
     assert new["args"].get("clamp_targets") == old["args"].get("clamp_targets")
-
-
-def test_a_run_keeps_what_its_preset_held_however_often_it_is_extended():
-    run_again(3, "control", "--total-timesteps", "700")
-    shutil.move("run", "once")
-    with mock.patch.object(shutil, "copytree", lambda *_: shutil.move("once", "run")):
-        flags = run_again(3, "control", "--total-timesteps", "800")["args"]
-    assert (flags["price"], flags["price_unit"]) == (0.03, "spread")
 
 
 def test_a_stored_agent_keeps_its_scale_in_other_bounds():

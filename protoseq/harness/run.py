@@ -183,7 +183,7 @@ class Run:
         resuming.restore(self._parts, state["parts"], self.dir / "resume.pt")
         self._evaluated, self._history = state["evaluated"], state["history"]
         self._best = state["best"]
-        self._header |= {key: state[key] for key in state if key.startswith(("start", "preset_"))}
+        self._header |= {key: state[key] for key in state if key.startswith("start")}
 
         # The files name every version of the script and the environment that has trained the run.
         changed = False

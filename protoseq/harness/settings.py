@@ -29,10 +29,7 @@ def resolve(args: _A, make_env: MakeEnv) -> _A:
     check_ranges(args)
     _check_preset(args)
     args = replace(args, total_timesteps=args.total_timesteps or usual_length(args))
-    if stored := _stored_run(args):  # it keeps what its preset held then
-        now = vars(type(args)(preset=args.preset))
-        was = stored.get("preset_was", {}).items()
-        args = replace(args, **{k: v for k, v in was if k in now and getattr(args, k) == now[k]})
+    stored = _stored_run(args)
     if mazes.is_maze(args.env_id):
         args = with_maze(args)
     else:

@@ -61,16 +61,11 @@ def _upgrade_run_of_format_3(run: dict[str, Any]) -> None:
         if run["script"] == "gps.py":
             run["script"] = "gps_plus.py"
             args["exp_name"] = "gps_plus" if args["exp_name"] == "gps" else args["exp_name"]
-        unit = "spread" if args.pop("relative_cost", False) else "reward"
-        args["price"] = args.pop("decision_cost", 0.0)
-        args["price_unit"] = unit if args["price"] else "random-move"
-        if run["defaults"] is not None:
-            gone = "decision_cost", "relative_cost"
-            run["defaults"] = {k: v for k, v in run["defaults"].items() if k not in gone}
-            run["defaults"] |= {"price": 0.0, "price_unit": "random-move"} if args["price"] else {}
-        if preset in ("control", "tiles"):  # their values have changed, but not for this run
-            changed = "price", "price_unit", "use_gumbel", "length_bonus"
-            run["preset_was"] = {name: args[name] for name in changed if name in args}
+        for flags in args, run["defaults"] or {}:
+            if "decision_cost" in flags:
+                flags["price"] = flags.pop("decision_cost")
+            if "relative_cost" in flags:
+                flags["price_unit"] = "spread" if flags.pop("relative_cost") else "reward"
         parts = run.get("parts", {})
         kept = [run, run.get("best") or {}]
         pairs = [(each["policy"], each.get("critic")) for each in kept if "policy" in each]

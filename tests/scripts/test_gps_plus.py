@@ -119,7 +119,7 @@ def test_best_resumes_exactly():
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1, 100), (10, -7)])
 def test_the_price_is_a_share_of_what_a_random_move_loses(scale, offset):
     """The best of 0, 0, 0 and 4 is 3 above their mean, in a poor state as in a rich one."""
-    args = Args(single_moves=True, price=0.5)
+    args = Args(single_moves=True, price=0.5, price_unit="random-move")
     policy, _ = networks(args, MazeEnv("8x8"))
     values = scale * torch.tensor([[-9.0, 0, 0, 0, 4]]) + torch.tensor([[0], [offset]])
     batch = gps_plus.Batch(None, None, torch.zeros(2), torch.zeros(2), torch.zeros(2, 130))
@@ -128,7 +128,13 @@ def test_the_price_is_a_share_of_what_a_random_move_loses(scale, offset):
 
 
 def test_illegal_moves_enter_neither_the_pick_nor_the_target_nor_the_price():
-    args = Args(single_moves=True, price=0.5, clamp_targets=False, interface={"masked": True})
+    args = Args(
+        single_moves=True,
+        price=0.5,
+        price_unit="random-move",
+        clamp_targets=False,
+        interface={"masked": True},
+    )
     policy, critic = networks(args, MazeEnv("8x8"))
     policy.tokens = lambda obs, count: torch.tensor([[2, 2] + [4] * 8])
     first_move_is_worth(critic, [1.0, 3.0, 50.0, -50.0])
@@ -139,15 +145,17 @@ def test_illegal_moves_enter_neither_the_pick_nor_the_target_nor_the_price():
 
 
 def test_a_price_without_a_unit_is_refused():
-    with pytest.raises(UserError, match="--price needs --single-moves"):
-        train("gps_plus", "--price", 0.5, "--no-single-moves")
+    with pytest.raises(UserError, match="random-move needs --single-moves"):
+        train("gps_plus", "--price-unit", "random-move", "--no-single-moves")
 
 
 def test_a_jackpot_does_not_drown_the_cue():
     """Following the cue earns 20 and chance 10, beside a jackpot that no action changes."""
     flags = "--env-id Cue-v0 --env-kwargs jackpot=8 --total-timesteps 5000 --gamma 0.9 --no-cuda"
     flags += " --exploration-steps 2000 --val-frequency 2500 --val-size 10 --test-size 20"
-    flags += " --train-frequency 4 --target-network-frequency 4"
+    flags += (
+        " --train-frequency 4 --target-network-frequency 4 --price 0.6 --price-unit random-move"
+    )
     result = gps_plus.train(gps_plus.parse_args(flags.split()))
     assert {episode["return"] for episode in result["episodes"]} == {20, 180}
 
