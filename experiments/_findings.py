@@ -2,6 +2,8 @@
 
 from itertools import pairwise
 
+import numpy as np
+
 from protoseq.reports import statistics
 from protoseq.reports.comparison import Comparison
 from protoseq.reports.results import Result
@@ -47,8 +49,8 @@ def _lead_parts(found: Comparison) -> dict[str, list[list[float]]]:
 
 def _lead(found: Comparison) -> Table:
     def signed(values: list[float]) -> str:
-        text = statistics.mean_and_interval(values, 3)
-        return text if text.startswith("-") else f"+{text}"
+        low, high = statistics.bounds(np.array(values), "t")
+        return f"{np.mean(values):+.3f}" + f" ± {(high - low) / 2:.3f}" * (len(values) > 1)
 
     rows = [
         [maze, mean(found.runs(maze, "DQN"), "asr"), *map(signed, parts)]

@@ -76,7 +76,9 @@ _EXPERIMENTS = {
         _FIVE | {"GPS+": _BEST, "DQN-seq": _DQN_SEQ}, env_ids=("all",), replays=True
     ),
     "unmarked": _Experiment(  # Table 2 at 100,000 moves, without the start's mark
-        _on_the_image("--observation unmarked --train-frequency 4"), ("16x16", "16x16_corridors")
+        _on_the_image("--observation unmarked --train-frequency 4"),
+        ("16x16", "16x16_corridors"),
+        replays=True,
     ),
     "long": _Experiment(  # Table 2 at 500,000 moves
         _on_the_image("--train-frequency 4 --total-timesteps 500000", "GPS", "DQN"), ("16x16",)
@@ -271,6 +273,8 @@ def _results(label: str, folder: Path, experiment: _Experiment) -> list[Result]:
     if experiment.replays:
         sampled = results[0]["args"].get("use_gumbel", False)
         other = evaluate.Args((), greedy=sampled, eval_epsilon=0 if sampled else 0.1)
+        if (variant := Path(__file__).with_name(results[0]["script"])).exists():
+            other.script = variant
         name = f"{label}, greedy" if sampled else f"{label}, ε 0.1"
         results.append(evaluate.replay(folder / "best.pt", other) | {"label": name})
     results = [result | {"outside_pool": outside_pool(result)} for result in results]
