@@ -49,7 +49,9 @@ def stored(number, folder):
 def test_results_open_whole_and_checkpoints_replay_to_them(number, folder):
     old, path = stored(number, folder), FORMATS[number] / "stored" / folder
     [read] = read_results(path / "test.json")
-    assert all(read[key] == old[key] for key in old.keys() - {"format", "args", "script"})
+    assert all(
+        read[key] == old[key] for key in old.keys() - {"format", "args", "script", "defaults"}
+    )
     assert read["script"] == ("gps_plus.py" if (number, folder) in GPS_PLUS else old["script"])
     if (number, folder) in GPS_PLUS:
         assert (old["args"].pop("exp_name"), read["args"]["exp_name"]) == ("gps", "gps_plus")

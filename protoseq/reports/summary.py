@@ -81,11 +81,7 @@ def _split(table: Table) -> Iterator[Table]:
     first, *columns = zip(table.header, *table.rows)
     parts: list[list[tuple[str, ...]]] = []
     for column in columns:
-        if (
-            not parts
-            or sum(3 + max(len(each[0]) + 2, *map(len, each)) for each in (*parts[-1], column))
-            > 120
-        ):
+        if not parts or sum(3 + max(map(len, each)) for each in (*parts[-1], column)) >= 120:
             parts.append([first])
         parts[-1].append(column)
     for part in parts:

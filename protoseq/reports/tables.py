@@ -53,9 +53,9 @@ def _markdown(title: str, lines: list[list[str]]) -> str:
         return f"**{plain}**" if isinstance(text, Bold) else plain
 
     cells = [list(map(escape, line)) for line in lines]
-    return (
-        f"### {escape(title)}\n\n{tabulate(cells, 'firstrow', 'github', disable_numparse=True)}\n"
-    )
+    # Given as a header, the first row would get spaces that our wide tables have no room for.
+    rule, header, *rows = tabulate(cells, tablefmt="github", disable_numparse=True).splitlines()
+    return "\n".join([f"### {escape(title)}", "", header, rule, *rows, ""])
 
 
 def _latex(title: str, lines: list[list[str]]) -> str:
