@@ -49,10 +49,12 @@ class Args(maze_env.EnvArgs):
     """the most moves in a sequence"""
     decoder_steps: Count = 1500
     """gradient steps of the decoder's training, with which a run begins"""
-    length_bonus: NonNegative = 0.06
-    """what the actor gains by a longer sequence, in units of the values' spread"""
-    effort_penalty: NonNegative = 0.1
-    """what it loses by the mean square of its actions, in the same units"""
+    price: NonNegative = 0.2
+    """of a decision, in what a random move loses: the higher, the longer the sequences"""
+    effort_penalty: NonNegative = 0.2
+    """what the actor pays for the mean square of its actions, in the same unit"""
+    single_moves: bool = False
+    """let the TD target cut a sequence to its first move, where that is worth more"""
     one_move: bool = False
     """to compare with: decide at every move, and use sequences only to explore"""
     actor_layers: tuple[Size, ...] = (128, 128)
@@ -96,12 +98,11 @@ class Args(maze_env.EnvArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "control": {"total_timesteps": 100_000},
+    "control": dict(total_timesteps=100_000, single_moves=True),
     "mujoco": dict(
         normalize_moves=5000,
         sequence_length=4,
-        length_bonus=0.01,
-        effort_penalty=0.03,
+        effort_penalty=0.6,
         twin_critics=True,
         target_noise=0.2,
         actor_learning_rate=1e-3,
@@ -295,18 +296,29 @@ class Batch(NamedTuple):
     next_obs: Tensor
 
 
+def first_move(sequences: Tensor) -> Tensor:
+    """[B, L, D + 1]: each sequence, cut to its first move."""
+    cut = torch.zeros_like(sequences)
+    cut[:, 0], cut[:, 1:, -1] = sequences[:, 0], 1
+    return cut
+
+
 @torch.no_grad()
-def td_target(
-    batch: Batch, target_policy: Policy, target_critic: nn.Module, noise: float = 0.0
-) -> Tensor:
+def td_target(batch: Batch, target_policy: Policy, target_critic: nn.Module, args: Args) -> Tensor:
     """y = R(A) + gamma^n Q_target(s', PSD(Actor_target(s'))), where A has n moves."""
+
+    def value(sequences: Tensor) -> Tensor:  # of twin critics, the lower
+        return torch.atleast_2d(target_critic(batch.next_obs, sequences)).amin(0)
+
     sequences = target_policy.sequences(batch.next_obs)
-    if noise:  # as in TD3, so that a narrow peak of the critic does not become the target
+    if args.target_noise:  # as in TD3, so that a narrow peak of the critic is not the target
         actions, ended = sequences[:, :, :-1], sequences[:, :, -1:]
-        actions = actions + (noise * torch.randn_like(actions[:, :1])).clamp(-0.5, 0.5)
+        actions = actions + (args.target_noise * torch.randn_like(actions[:, :1])).clamp(-0.5, 0.5)
         sequences = torch.cat([actions.clamp(-1, 1) * (1 - ended), ended], dim=2)
-    next_values = torch.atleast_2d(target_critic(batch.next_obs, sequences))  # a row per critic
-    return batch.reward + batch.discount * next_values.amin(0)
+    next_value = value(sequences)
+    if args.single_moves:
+        next_value = next_value.maximum(value(first_move(sequences)))
+    return batch.reward + batch.discount * next_value
 
 
 def critic_loss(batch: Batch, critic: nn.Module, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -315,18 +327,28 @@ def critic_loss(batch: Batch, critic: nn.Module, target: Tensor) -> tuple[Tensor
     return F.mse_loss(q, target.expand_as(q)), q
 
 
+@torch.no_grad()
+def random_move_loss(obs: Tensor, sequences: Tensor, critic: nn.Module) -> Tensor:
+    """How much more the actor's first move is worth than a random one, as the batch's mean.
+
+    It compares moves in one state, so it does not matter that some states are simply worth more.
+    """
+    own, blind = first_move(sequences), first_move(sequences)
+    blind[:, 0, :-1].uniform_(-1, 1)
+    return (critic(obs, own) - critic(obs, blind)).clamp(min=0).mean()
+
+
 def actor_loss(obs: Tensor, policy: Policy, critic: nn.Module, args: Args) -> Tensor:
     """-Q(s, PSD(Actor(s))): the gradient flows back through the critic and the decoder.
 
-    One move is never worse than several, so without the bonus the sequences shrink to one. Without
+    One move is never worse than several, so without the price the sequences shrink to one. Without
     the penalty, an action that hardly matters drifts to a bound, where tanh has no gradient.
-    Both count in units of the values' spread, since returns have any scale.
     """
     sequences = policy.sequences(obs)
     q, moves = critic(obs, sequences), (1 - sequences[:, :, -1]).sum(1)
     effort = sequences[:, :, :-1].square().mean(2).sum(1) / moves
-    extra = args.length_bonus * moves.log() - args.effort_penalty * effort
-    return -(q + q.detach().std(correction=0) * extra).mean()
+    extra = args.price * moves.log() - args.effort_penalty * effort
+    return -(q + random_move_loss(obs, sequences, critic) * extra).mean()
 
 
 # --- Replay of subsequences (3.4) ---
@@ -454,7 +476,7 @@ def train(args: Args) -> maze_env.Result:
     buffer = ReplayBuffer(args.buffer_size, spaces[0], pool.shape[1:], device)
 
     def update_critic(batch: Batch) -> dict[str, Tensor]:
-        target = td_target(batch, target_policy, target_critic, args.target_noise)
+        target = td_target(batch, target_policy, target_critic, args)
         loss, q = critic_loss(batch, critic, target)
         critic_optimizer.zero_grad()
         loss.backward()

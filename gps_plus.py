@@ -112,8 +112,8 @@ class Args(maze_env.Args, maze_env.DecoderArgs):
     """times the logarithm of a sequence's length, added to its value for the actor and the pick"""
     price: NonNegative = 0.0
     """of a decision, subtracted from each replayed reward: the higher, the longer the plans"""
-    price_unit: Literal["reward", "spread", "random-move"] = "reward"
-    """plain reward; the spread of the batch's values; or what a random move loses"""
+    price_unit: Literal["random-move", "reward"] = "random-move"
+    """what a random move loses, which suits any task; or plain reward, for a known cost"""
     success_share: Share = 0.0
     """of the batches come only from episodes that succeeded"""
 
@@ -171,8 +171,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         target_network_frequency=8,
         num_samples=8,
         single_moves=True,
-        price=0.03,
-        price_unit="spread",
+        price=0.75,
     ),
 }
 PRESETS["tiles"] = PRESETS["control"] | dict(
@@ -184,8 +183,6 @@ PRESETS["tiles"] = PRESETS["control"] | dict(
     buffer_size=100_000,
     batch_size=64,
     exploration_steps=40_000,
-    length_bonus=0.04,
-    price=0.15,
     success_share=0.25,
 )
 
@@ -413,13 +410,17 @@ class Batch(NamedTuple):
     next_obs: Tensor
 
 
-def random_move_loss(values: Tensor, legal: Tensor) -> Tensor:
+def random_move_loss(values: Tensor, legal: Tensor, gamma: float) -> Tensor:
     """The best legal move's value less the mean of them, from [B, moves], as the batch's mean.
 
     It compares moves in one state, so it does not matter that some states are simply worth more.
+    But where a few states punish a random move hard, the prices on a safe way could add up to
+    more than its goal is worth. So over 1 / (1 - gamma) moves it counts at most four times the
+    spread of the states' values.
     """
     best = values.masked_fill(~legal, -torch.inf).amax(1)
-    return (best - (values * legal).sum(1) / legal.sum(1)).mean()
+    loss = (best - (values * legal).sum(1) / legal.sum(1)).mean()
+    return loss.minimum(4 * (1 - gamma) * best.std(correction=0))
 
 
 @torch.no_grad()
@@ -429,11 +430,11 @@ def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, args: 
     values = target_critic(batch.next_obs, F.one_hot(candidates, target_policy.eos + 1))
     legal = target_policy.is_legal(batch.next_obs, candidates)
     next_value = values.masked_fill(~legal, -torch.inf).amax(1)
-    unit = next_value.std(correction=0) if args.price_unit == "spread" else 1
-    if args.price_unit == "random-move":
+    price: Tensor | float = args.price
+    if args.price and args.price_unit == "random-move":
         singles = slice(-target_policy.eos, None)  # the last candidates
-        unit = random_move_loss(values[:, singles], legal[:, singles])
-    target = batch.reward - args.price * unit + batch.discount * next_value
+        price *= random_move_loss(values[:, singles], legal[:, singles], args.gamma)
+    target = batch.reward - price + batch.discount * next_value
     return target.clamp(max=1) if args.clamp_targets else target
 
 
@@ -560,8 +561,8 @@ def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
 def train(args: Args) -> maze_env.Result:
     """One whole run. It returns what it writes to test.json."""
     args = maze_env.resolve(args, make_env)  # checked, and with the run's length filled in
-    if args.price_unit == "random-move" and not args.single_moves:
-        raise maze_env.UserError("--price-unit random-move needs --single-moves")
+    if args.price and args.price_unit == "random-move" and not args.single_moves:
+        raise maze_env.UserError("--price needs --single-moves, or --price-unit reward")
     env = maze_env.discrete(make_env(args))  # its actions are numbered from 0
     spaces = env.observation_space, env.action_space
     if args.clamp_targets and maze_env.may_return_more_than_one(env):

@@ -48,8 +48,7 @@ _CLASSIC = (
     "Taxi-v4",
 )
 _LANDER = {"LunarLander-v3": "--total-timesteps 300000 --val-frequency 20000"}
-_TILES = {"GPS+": "gps_plus --preset tiles", "DQN": "dqn --preset tiles"}
-_SMALL, _MEDIUM, _LARGE = (f"minigrid:MiniGrid-DoorKey-{n}x{n}-v0" for n in (5, 6, 8))
+_SMALL, _MEDIUM = (f"minigrid:MiniGrid-DoorKey-{n}x{n}-v0" for n in (5, 6))
 _LONG = "--total-timesteps 300000 --val-frequency 25000 --val-size 20 --test-frequency 300000"
 _MINATAR = "--total-timesteps 500000 --val-frequency 50000 --test-frequency 500000"
 _GPS_C, _TD3 = "gps_continuous_action --preset mujoco", "experiments/_sb3_td3 --preset mujoco"
@@ -58,7 +57,6 @@ _CONTINUOUS = {
     "MountainCarContinuous-v0": "--total-timesteps 50000",
     "LunarLanderContinuous-v3": "--total-timesteps 200000 --test-frequency 200000",
     "Hopper-v5": "--total-timesteps 300000 --test-frequency 300000",
-    "Walker2d-v5": "--total-timesteps 300000 --test-frequency 300000",
 }
 
 
@@ -182,38 +180,31 @@ _EXPERIMENTS = {
         flags=_LANDER,
         has_paper_preset=False,
     ),
-    "price": _Experiment(
-        {"GPS+, random-move": "gps_plus --price 0.6 --price-unit random-move"},
-        env_ids=_CLASSIC,
+    "price": _Experiment(  # more methods for `classic`
+        {f"GPS+, price {price}": f"gps_plus --price {price}" for price in (0.2, 2)}
+        | {f"DQN, held {moves}": f"dar --repeats {moves}" for moves in (2, 4)},
+        env_ids=("Acrobot-v1", "MountainCar-v0", "LunarLander-v3"),
         flags=_LANDER,
         has_paper_preset=False,
     ),
     "doorkey": _Experiment(
-        _TILES | {"DQN-seq": f"{_DQN_SEQ} --preset tiles"},
+        {"GPS+": "gps_plus", "DQN": "dqn", "DQN-seq": _DQN_SEQ},
         env_ids=(_SMALL, _MEDIUM),
-        flags={_MEDIUM: _LONG},
+        flags={_MEDIUM: _LONG, f"GPS+ on {_MEDIUM}": "--total-timesteps 150000"},
         has_paper_preset=False,
     ),
-    "demonstrations": _Experiment(  # docs/decoders.md makes the decoders of this and the next
+    "demonstrations": _Experiment(  # docs/results-parts.md makes the decoder
         {
-            "GPS+, demonstrations": "gps_plus --preset tiles --decoder-path doorkey.pt",
-            "DQN-seq, demonstrations": f"{_DQN_SEQ} --preset tiles --decoder-path doorkey.pt",
+            "GPS+, demonstrations": "gps_plus --decoder-path doorkey.pt",
+            "DQN-seq, demonstrations": f"{_DQN_SEQ} --decoder-path doorkey.pt",
         },
         env_ids=(_MEDIUM,),
         has_paper_preset=False,
     ),
-    "transfer": _Experiment(
-        {"GPS+, own sequences": f"gps_plus --preset tiles --decoder-path own.pt {_LONG}"},
-        env_ids=(_MEDIUM, _LARGE),
-        has_paper_preset=False,
-    ),
     "minatar": _Experiment(
-        _TILES,
-        env_ids=("MinAtar/Breakout-v1", "MinAtar/Freeway-v1"),
-        flags={  # a game of Freeway lasts 2501 moves, and its score varies little
-            "MinAtar/Breakout-v1": _MINATAR,
-            "MinAtar/Freeway-v1": f"{_MINATAR} --val-size 5 --test-size 20",
-        },
+        {"GPS+": "gps_plus", "GPS+, price 0.2": "gps_plus --price 0.2", "DQN": "dqn"},
+        env_ids=("MinAtar/Breakout-v1",),
+        flags={"MinAtar/Breakout-v1": _MINATAR},
         has_paper_preset=False,
     ),
     "continuous": _Experiment(
@@ -228,15 +219,12 @@ _EXPERIMENTS = {
     ),
     "mujoco": _Experiment(
         {"GPS-C": _GPS_C, "TD3": _TD3},
-        env_ids=("Hopper-v5", "Walker2d-v5", "LunarLanderContinuous-v3"),
-        flags=_CONTINUOUS
-        | {"GPS-C on LunarLanderContinuous-v3": "--length-bonus 0.02 --effort-penalty 0.1"},
+        env_ids=("Hopper-v5", "LunarLanderContinuous-v3"),
+        flags=_CONTINUOUS,
         has_paper_preset=False,
     ),
     "hopper": _Experiment(  # more rivals for `mujoco`
         {
-            "GPS-C1": f"{_GPS_C} --one-move",
-            "GPS-C1, no penalty": f"{_GPS_C} --one-move --effort-penalty 0",
             "TD3, held 2": f"{_TD3} --hold 2 --learning-starts 10000",
             "TD3, held 4": f"{_TD3} --hold 4 --learning-starts 10000",
             "TD3, defaults": "experiments/_sb3_td3 --layers 400 300 --batch-size 256"

@@ -38,6 +38,10 @@ def run_again(number, folder, *more):
     script = import_module("gps_plus" if (number, folder) in GPS_PLUS else name)
     if (number, folder) in GPS_PLUS and "--preset" not in flags and "8x8" in flags:
         flags += ["--preset", "fast"]  # on a maze, gps_plus.py would take `best`
+    if folder == "tiles":  # the upgrade steps of CHANGELOG.md
+        flags += ["--length-bonus", "0.04"]
+    if folder == "continuous" and "mujoco" not in flags:
+        flags += ["--no-single-moves"]
     return script.train(script.parse_args([*flags, "--run-dir", "run", *more]))
 
 
@@ -55,8 +59,12 @@ def test_results_open_whole_and_checkpoints_replay_to_them(number, folder):
     assert read["script"] == ("gps_plus.py" if (number, folder) in GPS_PLUS else old["script"])
     if (number, folder) in GPS_PLUS:
         assert (old["args"].pop("exp_name"), read["args"]["exp_name"]) == ("gps", "gps_plus")
-        assert read["args"]["price"] == old["args"].pop("decision_cost")
-        assert (read["args"]["price_unit"] == "spread") == old["args"].pop("relative_cost")
+        assert bool(old["args"].pop("decision_cost")) == old["args"].pop("relative_cost")
+        assert read["args"]["price"] == (0.75 if folder in ("control", "tiles") else 0)
+    if folder == "continuous":  # at its preset's values, then as now
+        del old["args"]["length_bonus"], old["args"]["effort_penalty"]
+        now = import_module("gps_continuous_action").Args(preset=old["preset"])
+        assert (read["args"]["price"], read["args"]["effort_penalty"]) == (0.2, now.effort_penalty)
     assert old["args"].items() <= read["args"].items()
 
     [again] = evaluate.collect(evaluate.Args((path,), replay=True, cuda=False))
@@ -93,6 +101,14 @@ def test_gps_plus_whose_critic_was_no_part_of_its_policy():
         torch.save(content, "a.pt")
         [again] = evaluate.collect(evaluate.Args((Path("a.pt"),)))
         assert again["script"] == "gps_plus.py" and again["per"] == stored(3, "gps")["per"]
+
+
+def test_a_cost_in_plain_reward_stays_one():
+    run = stored(3, "control")
+    run["args"] |= {"decision_cost": 0.1, "relative_cost": False}
+    Path("test.json").write_text(json.dumps(run))
+    [read] = read_results(Path("test.json"))
+    assert (read["args"]["price"], read["args"]["price_unit"]) == (0.1, "reward")
 
 
 def test_a_sweep_finds_its_runs_of_gps_plus(capsys):

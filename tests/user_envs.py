@@ -58,6 +58,17 @@ class Cue(Task):
         return float(action == self.cue) + self.jackpot * self.is_rich, False
 
 
+@registered(20)
+class RealCue(Cue):
+    """Its continuous twin: an action of -1 or 1 repeats the cue, and one between pays in part."""
+
+    action_space = Box(-1, 1, (1,))
+
+    def act(self, action):
+        right = (1 + float(action[0]) * (2 * self.cue - 1)) / 2
+        return right + self.jackpot * self.is_rich, False
+
+
 @registered(12)
 class Lift(Task):
     """Go to the floor that is called. `top` and `order` change only what is declared."""

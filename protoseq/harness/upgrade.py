@@ -55,17 +55,26 @@ def _upgrade_run_of_format_3(run: dict[str, Any]) -> None:
     own = run.get("defaults") is not None and (args | run["defaults"]).get("total_timesteps")
     run["usual_steps"] = own or usual
 
+    # The continuous script counted in spreads of the values. Each preset's terms become today's.
+    if "effort_penalty" in args and "length_bonus" in args:
+        for_price, for_effort = (20, 20) if preset == "mujoco" else (0.2 / 0.06, 2)
+        args["price"] = round(args.pop("length_bonus") * for_price, 6)
+        args["effort_penalty"] = round(args["effort_penalty"] * for_effort, 6)
+        _replace_defaults(run, ["length_bonus"], price=0.2, effort_penalty=0.2)
+
     # gps.py held GPS+ too. Its flags tell, since a run whose additions were idle is labelled GPS.
     plus = any(args.get(name, off) != off for name, off in _GPS_PLUS_OFF.items())
     if "single_moves" in args and (plus or preset in ("best", "tiles")):  # also in a user's copy
         if run["script"] == "gps.py":
             run["script"] = "gps_plus.py"
             args["exp_name"] = "gps_plus" if args["exp_name"] == "gps" else args["exp_name"]
-        for flags in args, run["defaults"] or {}:
-            if "decision_cost" in flags:
-                flags["price"] = flags.pop("decision_cost")
-            if "relative_cost" in flags:
-                flags["price_unit"] = "spread" if flags.pop("relative_cost") else "reward"
+        cost, relative = args.pop("decision_cost", 0), args.pop("relative_cost", False)
+        cap = 4 * (1 - args["gamma"])  # the most that today's unit can be, in spreads of the values
+        args["price"] = round(cost / cap, 6) if relative and cap else cost
+        args["price_unit"] = "reward" if cost and not relative else "random-move"
+        _replace_defaults(
+            run, ["decision_cost", "relative_cost"], price=0, price_unit="random-move"
+        )
         parts = run.get("parts", {})
         kept = [run, run.get("best") or {}]
         pairs = [(each["policy"], each.get("critic")) for each in kept if "policy" in each]
@@ -75,3 +84,8 @@ def _upgrade_run_of_format_3(run: dict[str, Any]) -> None:
                 critic = critic or parts.get("target_critic", {})
                 policy |= {f"critic.{name}": weights for name, weights in critic.items()}
                 run["partial"] = not critic
+
+
+def _replace_defaults(run: dict[str, Any], gone: list[str], **new: Any) -> None:
+    if run.get("defaults") is not None:
+        run["defaults"] = {name: x for name, x in run["defaults"].items() if name not in gone} | new

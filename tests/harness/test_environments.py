@@ -338,21 +338,48 @@ def test_the_control_decides_at_every_move():
     assert (result["algorithm"], result["moves_per_decision"]) == ("GPS-C1", 1)
 
 
-def test_the_bonus_pulls_towards_longer_sequences():
+def test_the_price_pulls_towards_longer_sequences():
     args, env = continuous.Args(), toy_envs.Dial()
     policy = continuous.Policy(args, env.observation_space, env.action_space)
     policy.actor = policy.decoder = torch.nn.Identity()
     logits = torch.zeros(50, 10, 2, requires_grad=True)
-    continuous.actor_loss(logits, policy, lambda *_: torch.arange(50.0), args).backward()
+    continuous.actor_loss(logits, policy, lambda _, plans: -(plans[:, 0, 0] ** 2), args).backward()
     assert (logits.grad[:, 1, 1] > 0).all() and not logits.grad[:, :, 0].any()  # a lower end logit
 
 
-def test_the_effort_penalty_by_hand():
-    """Values of -2 and 2 have a spread of 2. The moves 0.5 and -1, a mean square of 0.625."""
-    policy = SimpleNamespace(sequences=lambda _: torch.tensor([[[0.5, 0], [-1, 0], [0, 1]]] * 2))
-    args = continuous.Args(length_bonus=0, effort_penalty=0.1)
-    loss = continuous.actor_loss(None, policy, lambda *_: torch.tensor([-2.0, 2.0]), args)
-    assert loss.item() == pytest.approx(2 * 0.1 * 0.625)
+@pytest.mark.parametrize("jackpot", [0, 50])
+def test_the_two_terms_by_hand(jackpot):
+    """A first move is worth 2a, so 1 is worth 2 more than a random one, in rich states as in poor
+    ones. The moves 1 and -0.5 have a mean square of 0.625.
+    """
+    torch.manual_seed(0)
+    plans = torch.tensor([[[1.0, 0], [-0.5, 0], [0, 1]]] * 20_000)
+    policy, obs = SimpleNamespace(sequences=lambda _: plans), jackpot * (torch.arange(20_000) % 2)
+    args = continuous.Args(price=0.5, effort_penalty=0.1)
+    loss = continuous.actor_loss(obs, policy, lambda obs, plans: obs + 2 * plans[:, 0, 0], args)
+    gain = 2 * (0.5 * np.log(2) - 0.1 * 0.625)
+    assert loss.item() == pytest.approx(-(jackpot / 2 + 2 + gain), abs=0.01)
+
+
+@pytest.mark.parametrize(("single_moves", "worth"), [(False, [-0.5, 1.5]), (True, [0.5, 1.5])])
+def test_the_target_may_cut_a_sequence_to_its_first_move(single_moves, worth):
+    """Each action is worth its own value, so a second move of -1 is better left out."""
+    plans = torch.tensor([[[0.5, 0], [-1, 0], [0, 1]], [[0.5, 0], [1, 0], [0, 1]]])
+    policy, args = SimpleNamespace(sequences=lambda _: plans), continuous.Args()
+    args.single_moves = single_moves
+    batch = continuous.Batch(None, None, torch.zeros(2), torch.ones(2), None)
+    targets = continuous.td_target(batch, policy, lambda _, plans: plans[:, :, 0].sum(1), args)
+    assert targets.tolist() == worth
+
+
+def test_a_jackpot_does_not_drown_a_continuous_cue():
+    """Following the cue earns 20 and chance 10, beside a jackpot that no action changes."""
+    flags = "--total-timesteps 12000 --decoder-steps 300 --exploration-steps 2000 --gamma 0.5"
+    flags += " --train-frequency 4 --batch-size 64"
+    flags += " --buffer-size 20000 --val-frequency 2000 --test-size 30 --no-cuda"
+    flags += " --env-id user_envs:RealCue-v0 --env-kwargs jackpot=8"
+    episodes = continuous.train(continuous.parse_args(flags.split()))["episodes"]
+    assert np.mean([episode["return"] % 160 for episode in episodes]) > 15
 
 
 def test_actions_that_are_not_finite_stop_the_run():

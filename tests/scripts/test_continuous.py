@@ -39,8 +39,9 @@ def batch_of(size):
 def test_the_target_takes_the_lower_critic_of_each_transition():
     policy = SimpleNamespace(sequences=lambda _: None)
     twins, single = torch.tensor([[2.0, 8], [4, 6]]), torch.tensor([2.0, 8])
-    assert script.td_target(batch_of(2), policy, lambda *_: twins).tolist() == [2, 4]
-    assert script.td_target(batch_of(2), policy, lambda *_: single).tolist() == [2, 5]
+    args = script.Args(single_moves=False)
+    assert script.td_target(batch_of(2), policy, lambda *_: twins, args).tolist() == [2, 4]
+    assert script.td_target(batch_of(2), policy, lambda *_: single, args).tolist() == [2, 5]
 
 
 def test_each_twin_is_pulled_to_the_target():
@@ -59,7 +60,8 @@ def test_the_targets_noise_keeps_the_bounds_and_the_end():
     torch.manual_seed(0)
     plan, seen = torch.tensor([[0.0, 0], [0.9, 0], [0, 1]]), []
     policy = SimpleNamespace(sequences=lambda _: plan.repeat(4000, 1, 1))
-    script.td_target(batch_of(4000), policy, lambda _, x: seen.append(x) or x[:, 0, 0], noise=0.2)
+    args = script.Args(target_noise=0.2)
+    script.td_target(batch_of(4000), policy, lambda _, x: seen.append(x) or x[:, 0, 0], args)
     first, second, third = seen[0][:, :, 0].T
     assert first.std() == pytest.approx(0.2, abs=0.01) and first.abs().max() == 0.5
     torch.testing.assert_close(second, (0.9 + first).clamp(max=1))

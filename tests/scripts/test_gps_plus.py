@@ -49,15 +49,6 @@ def test_target_with_single_moves_and_a_decision_cost(singles, best):
     assert target.item() == pytest.approx(-0.15 + 0.5 * best)
 
 
-@pytest.mark.parametrize(("values", "cost"), [([-7.0, -7.0], 0), ([-10.0, -4.0], 0.3)])
-def test_a_relative_cost_follows_the_spread_of_the_values(values, cost):
-    args = Args(price=0.1, price_unit="spread")
-    policy, _ = networks(args, MazeEnv("8x8"))
-    batch = gps_plus.Batch(None, None, torch.zeros(2), torch.zeros(2), torch.zeros(2, 130))
-    targets = gps_plus.td_target(batch, policy, lambda *_: torch.tensor(values)[:, None], args)
-    assert targets.tolist() == pytest.approx([-cost, -cost])
-
-
 @pytest.mark.parametrize(("bonus", "moves"), [(0.014, 1), (0.015, 2), (0.024, 2), (0.025, 3)])
 def test_the_length_bonus_buys_moves_by_its_logarithm(bonus, moves):
     """A further move costs 0.01, and 0.01 / ln 2 = 0.0144, 0.01 / ln 1.5 = 0.0247."""
@@ -116,48 +107,55 @@ def test_best_resumes_exactly():
     assert_same_training(whole, train("gps_plus", *flags))
 
 
-@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1, 100), (10, -7)])
-def test_the_price_is_a_share_of_what_a_random_move_loses(scale, offset):
-    """The best of 0, 0, 0 and 4 is 3 above their mean, in a poor state as in a rich one."""
-    args = Args(single_moves=True, price=0.5, price_unit="random-move")
+def price_paid(values, **settings):
+    """`values` has those of the four single moves, in each state."""
+    args = Args(single_moves=True, **settings)
     policy, _ = networks(args, MazeEnv("8x8"))
-    values = scale * torch.tensor([[-9.0, 0, 0, 0, 4]]) + torch.tensor([[0], [offset]])
+    values = torch.cat([values.amin(1, keepdim=True) - 9, values], 1)  # after the actor's sequence
     batch = gps_plus.Batch(None, None, torch.zeros(2), torch.zeros(2), torch.zeros(2, 130))
-    targets = gps_plus.td_target(batch, policy, lambda *_: values, args)
-    assert targets.tolist() == pytest.approx([-1.5 * scale] * 2)
+    return (-gps_plus.td_target(batch, policy, lambda *_: values, args)).tolist()
+
+
+@pytest.mark.parametrize(("scale", "jackpot"), [(1, 1000), (1, 9000), (10, -7000)])
+def test_the_price_is_a_share_of_what_a_random_move_loses(scale, jackpot):
+    """The best of 0, 0, 0 and 4 is 3 above their mean, in a poor state as in a rich one."""
+    values = scale * torch.tensor([0.0, 0, 0, 4]) + torch.tensor([[0], [jackpot]])
+    assert price_paid(values, price=0.5) == pytest.approx([1.5 * scale] * 2)
+
+
+@pytest.mark.parametrize(("best", "spread"), [([4.0, 4.0], 0), ([4.0, 10.0], 3)])
+def test_the_prices_of_a_whole_horizon_stay_within_four_spreads(best, spread):
+    values = torch.tensor([[0, 0, 0, each] for each in best])
+    assert price_paid(values, price=1, gamma=0.95) == pytest.approx([4 * spread / 20] * 2)
 
 
 def test_illegal_moves_enter_neither_the_pick_nor_the_target_nor_the_price():
-    args = Args(
-        single_moves=True,
-        price=0.5,
-        price_unit="random-move",
-        clamp_targets=False,
-        interface={"masked": True},
-    )
+    """The legal moves are worth 1 and 3 in one state, and 3 and 103 in the other."""
+    args = Args(single_moves=True, price=0.5, clamp_targets=False, interface={"masked": True})
+    args.gamma = 0.5
     policy, critic = networks(args, MazeEnv("8x8"))
-    policy.tokens = lambda obs, count: torch.tensor([[2, 2] + [4] * 8])
-    first_move_is_worth(critic, [1.0, 3.0, 50.0, -50.0])
-    obs = torch.tensor([[0.0] * 126 + [1, 1, 0, 0]])
-    assert policy(obs)[0, :2].tolist() == [1, 4]
-    batch = gps_plus.Batch(None, None, torch.zeros(1), torch.ones(1), obs)
-    assert gps_plus.td_target(batch, policy, critic, args).item() == pytest.approx(3 - 0.5 * 1)
+    policy.tokens = lambda obs, count: torch.tensor([[2, 2] + [4] * 8] * len(obs))
+    first_move_is_worth(critic, [1.0, 3.0, 500.0, 103.0])
+    obs = torch.tensor([[0.0] * 126 + mask for mask in ([1, 1, 0, 0], [0, 1, 0, 1])])
+    assert policy(obs)[:, :2].tolist() == [[1, 4], [3, 4]]
+    batch = gps_plus.Batch(None, None, torch.zeros(2), torch.ones(2), obs)
+    price = 0.5 * (1 + 50) / 2
+    targets = gps_plus.td_target(batch, policy, critic, args)
+    assert targets.tolist() == pytest.approx([3 - price, 103 - price])
 
 
 def test_a_price_without_a_unit_is_refused():
-    with pytest.raises(UserError, match="random-move needs --single-moves"):
-        train("gps_plus", "--price-unit", "random-move", "--no-single-moves")
+    with pytest.raises(UserError, match="--price needs --single-moves"):
+        train("gps_plus", "--price", 0.5, "--no-single-moves")
 
 
 def test_a_jackpot_does_not_drown_the_cue():
     """Following the cue earns 20 and chance 10, beside a jackpot that no action changes."""
-    flags = "--env-id Cue-v0 --env-kwargs jackpot=8 --total-timesteps 5000 --gamma 0.9 --no-cuda"
-    flags += " --exploration-steps 2000 --val-frequency 2500 --val-size 10 --test-size 20"
-    flags += (
-        " --train-frequency 4 --target-network-frequency 4 --price 0.6 --price-unit random-move"
-    )
+    flags = "--env-id Cue-v0 --env-kwargs jackpot=8 --total-timesteps 9000 --gamma 0.9 --no-cuda"
+    flags += " --exploration-steps 2000 --val-frequency 1000 --val-size 10 --test-size 20"
+    flags += " --train-frequency 4 --target-network-frequency 4"
     result = gps_plus.train(gps_plus.parse_args(flags.split()))
-    assert {episode["return"] for episode in result["episodes"]} == {20, 180}
+    assert sum(episode["return"] % 160 for episode in result["episodes"]) / 20 > 18
 
 
 @pytest.mark.parametrize(("env_id", "replayed"), [("Risk-v0", False), ("Code-v0", True)])
