@@ -165,7 +165,7 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
         nn.ReLU(),
         nn.Flatten(),
     )
-    return maze_env.scale_pixels(cnn, space), cnn(example).numel()
+    return maze_env.scale_pixels(cnn, space), cnn(example).numel()  # a photo is seen as 0 to 1
 
 
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:

@@ -4,9 +4,9 @@ them. Section numbers are those of the paper that gps.py cites.
 The critic picks among several of the actor's sequences and the single moves, decisions have a
 price, and the episodes that succeeded are replayed more often.
 
-The actor turns an observation into an embedding, a frozen decoder turns that into a sequence of
-moves, and the critic values the whole sequence. B is the batch, L the longest sequence, and the T
-tokens are the moves and EOS, the end of a sequence.
+The actor turns an observation into an embedding, the proto-sequence. A frozen decoder (PSD) turns
+that into a sequence of moves, and the critic values the whole sequence. B is the batch, L the
+longest sequence, and the T tokens are the moves and EOS, the end of a sequence.
 """
 
 import copy
@@ -35,7 +35,7 @@ IMAGES = "grid", "unmarked"  # the paper's image of a maze, with and without the
 
 
 @dataclass
-class Args(maze_env.Args, maze_env.DecoderArgs):
+class Args(maze_env.Args, maze_env.DecoderArgs):  # those add --env-id, --seed, --observation, ...
     """Train GPS+. Begin with --env-id; the other defaults are the preset's."""
 
     preset: Literal["fast", "paper", "best", "control", "tiles"] = "fast"
@@ -122,7 +122,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": dict(
         observation="grid",
-        run_lengths=(1_000_000, 1_500_000),
+        run_lengths=(1_000_000, 1_500_000),  # moves on the four easy mazes, and on the others
         logit_scale=1.0,
         mask_empty=False,
         actor_layers=(512, 128, 32),
@@ -222,7 +222,7 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
         nn.ReLU(),
         nn.Flatten(),
     )
-    return maze_env.scale_pixels(cnn, space), cnn(example).numel()
+    return maze_env.scale_pixels(cnn, space), cnn(example).numel()  # a photo is seen as 0 to 1
 
 
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
@@ -327,7 +327,7 @@ class Policy(nn.Module):
         logits = self.decoder(self.actor(obs)) * self.args.logit_scale
         if self.args.mask_empty:
             logits = logits + self.no_empty
-        else:  # the actor may choose the empty sequence, but noise may not: its price is too high
+        else:  # the actor may choose the empty sequence, but noise may not, since it costs 20
             wants_empty = logits[:, :1].argmax(2, keepdim=True) == self.eos
             logits = torch.where(wants_empty, logits, logits + self.no_empty)
         if self.args.use_gumbel:
@@ -535,6 +535,7 @@ def play_episode(
         sequence = [token for token in tokens if token != policy.eos]
 
         states, rewards = [obs], []
+        # An action mask, if the environment has one, ends a plan before an illegal move.
         for move in maze_env.while_legal(env, sequence or [FALLBACK_MOVE]):
             obs, reward, terminated, truncated, _ = env.step(move)
             states.append(obs)
@@ -566,7 +567,7 @@ def train(args: Args) -> maze_env.Result:
     env = maze_env.discrete(make_env(args))  # its actions are numbered from 0
     spaces = env.observation_space, env.action_space
     if args.clamp_targets and maze_env.may_return_more_than_one(env):
-        args = maze_env.settled(args, clamp_targets=False)
+        args = maze_env.settled(args, clamp_targets=False)  # a resumed run keeps its own
 
     random.seed(args.seed)
     np.random.seed(args.seed)

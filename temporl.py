@@ -73,7 +73,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": dict(
         observation="grid",
-        run_lengths=(1_000_000, 1_500_000),
+        run_lengths=(1_000_000, 1_500_000),  # moves on the four easy mazes, and on the others
         layers=(512, 128, 32),
         clamp_targets=False,
         learning_rate=1e-3,
@@ -141,7 +141,7 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
         nn.ReLU(),
         nn.Flatten(),
     )
-    return maze_env.scale_pixels(cnn, space), cnn(example).numel()
+    return maze_env.scale_pixels(cnn, space), cnn(example).numel()  # a photo is seen as 0 to 1
 
 
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
@@ -287,6 +287,7 @@ def play_episode(
             skip = int(policy.skip_values(seen, torch.tensor([move], device=device)).argmax())
 
         states, rewards = [obs], []
+        # An action mask, if the environment has one, ends a plan before an illegal move.
         for _ in maze_env.while_legal(env, [move] * (skip + 1)):
             obs, reward, terminated, truncated, _ = env.step(move)
             transitions.append((states[-1], move, reward, 0.0 if terminated else args.gamma, obs))
@@ -316,7 +317,7 @@ def train(args: Args) -> maze_env.Result:
     env = maze_env.discrete(make_env(args))  # its actions are numbered from 0
     spaces = env.observation_space, env.action_space
     if args.clamp_targets and maze_env.may_return_more_than_one(env):
-        args = maze_env.settled(args, clamp_targets=False)
+        args = maze_env.settled(args, clamp_targets=False)  # a resumed run keeps its own
     if args.exploration_steps is None:
         steps = max(1, int(args.exploration_fraction * (args.total_timesteps or 0)))
         args = maze_env.settled(args, exploration_steps=steps)

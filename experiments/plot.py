@@ -1,5 +1,6 @@
 """Figures of runs, and those of the docs."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,7 @@ from protoseq.reports.results import read_all
 
 _FIGURES, _RESULTS = Path("runs/figures"), Path("results")
 _MAIN = (_RESULTS / "main.runs.jsonl",)
+_PRICES = _RESULTS / "classic.runs.jsonl", _RESULTS / "price.runs.jsonl"
 _panels, _text = figures.panels, figures.literal
 
 
@@ -75,29 +77,41 @@ def mazes(out: Path = _FIGURES / "mazes.png") -> None:
 
 
 def decisions(
-    paths: Positional[tuple[Path, ...]] = (
-        _RESULTS / "mujoco.runs.jsonl",
-        _RESULTS / "hopper.runs.jsonl",
-    ),
-    env_id: str = "Hopper-v5",
+    paths: Positional[tuple[Path, ...]] = _PRICES,
+    env_id: tuple[str, ...] = ("Acrobot-v1", "MountainCar-v0", "LunarLander-v3"),
     out: Path = _FIGURES / "decisions.png",
 ) -> None:
-    """Test return against the decisions that it takes, a dot per seed.
+    """Test return against the decisions that it takes. A line joins the means of an algorithm's
+    variants, and each small dot is a seed.
 
     Args:
         paths: exports, run folders, or folders above them
-        env_id: the environment that the runs were trained on
+        env_id: the environments that the runs were trained on
         out: the picture to write
     """
     found = compare(read_all(paths))
-    if env_id not in found.mazes:
-        raise UserError(f"there is no run on {env_id}; --env-id can be {', '.join(found.mazes)}")
-    with _panels(out, 1, 1, (6, 3.6), _text(env_id) + found.caveat) as [axes]:
-        for method in found.methods:
-            if runs := found.runs(env_id, method):
-                points = [(100 / run["moves_per_decision"], run["return"]) for run in runs]
-                axes.scatter(*np.transpose(points), label=_text(method))
-        axes.set(xlabel="Decisions per 100 moves", ylabel="Test return", xlim=(0, 105))
+    if missing := [name for name in env_id if name not in found.mazes]:
+        raise UserError(
+            f"there is no run on {missing[0]}; --env-id can be {', '.join(found.mazes)}"
+        )
+    families: dict[str, list[str]] = {}
+    for method in found.methods:
+        families.setdefault(re.split(r", | \(", method)[0], []).append(method)
+    with _panels(out, len(env_id), 3, (4.2, 3.4), found.caveat) as panels:
+        for name, axes in zip(env_id, panels):
+            for place, (family, methods) in enumerate(families.items()):
+                look, means = figures.style(place), []
+                for method in (each for each in methods if found.runs(name, each)):
+                    runs = found.runs(name, method)
+                    points = [(100 / run["moves_per_decision"], run["return"]) for run in runs]
+                    axes.scatter(*np.transpose(points), s=8, alpha=0.5, color=look["color"])
+                    means.append(tuple(np.mean(points, 0)))
+                    variant = _text(method.removeprefix(family).strip(", ()"))
+                    axes.annotate(variant, means[-1], (4, -11), textcoords="offset points", size=8)
+                if means:
+                    axes.plot(*np.transpose(sorted(means)), marker="o", label=_text(family), **look)
+            axes.set(title=_text(name), xlabel="Decisions per 100 moves", ylabel="Test return")
+            axes.set(xlim=(0, 105))
 
 
 def tabular(

@@ -245,8 +245,11 @@ def test_a_held_action_is_drawn_at_its_share_of_the_decisions(monkeypatch):
     [run, *_] = read_results(ROOT / "results/continuous.runs.jsonl")
     runs = [run | {"seed": n, "moves_per_decision": n, "return": -n} for n in (2, 4)]
     figures = saved_figures(monkeypatch)
-    plot.decisions((export_results(runs, Path("a")),), run["env_id"])
-    assert figures[0].axes[0].collections[0].get_offsets().tolist() == [[50, -2], [25, -4]]
+    held = runs[0] | {"label": f"{run['label']}, held", "moves_per_decision": 10, "step": 7}
+    plot.decisions((export_results([*runs, held], Path("a")),), (run["env_id"],))
+    [axes] = figures[0].axes
+    assert axes.collections[0].get_offsets().tolist() == [[50, -2], [25, -4]]
+    assert axes.lines[0].get_xydata().tolist() == [[10, -2], [37.5, -3]]
 
 
 def test_plots_of_a_run_and_their_refusals():
