@@ -183,7 +183,7 @@ _EXPERIMENTS = {
     "price": _Experiment(  # more methods for `classic`
         {f"GPS+, price {price}": f"gps_plus --price {price}" for price in (0.2, 2)}
         | {f"DQN, held {moves}": f"dar --repeats {moves}" for moves in (2, 4)},
-        env_ids=("Acrobot-v1", "MountainCar-v0", "LunarLander-v3"),
+        env_ids=("Acrobot-v1", "LunarLander-v3"),
         flags=_LANDER,
         has_paper_preset=False,
     ),
@@ -194,10 +194,7 @@ _EXPERIMENTS = {
         has_paper_preset=False,
     ),
     "demonstrations": _Experiment(  # docs/results-parts.md makes the decoder
-        {
-            "GPS+, demonstrations": "gps_plus --decoder-path doorkey.pt",
-            "DQN-seq, demonstrations": f"{_DQN_SEQ} --decoder-path doorkey.pt",
-        },
+        {"DQN-seq, demonstrations": f"{_DQN_SEQ} --decoder-path doorkey.pt"},
         env_ids=(_MEDIUM,),
         has_paper_preset=False,
     ),
@@ -208,11 +205,7 @@ _EXPERIMENTS = {
         has_paper_preset=False,
     ),
     "continuous": _Experiment(
-        {
-            "GPS-C": "gps_continuous_action",
-            "GPS-C1": "gps_continuous_action --one-move",
-            "TD3": "experiments/_sb3_td3",
-        },
+        {"GPS-C": "gps_continuous_action", "TD3": "experiments/_sb3_td3"},
         env_ids=("Pendulum-v1", "MountainCarContinuous-v0"),
         flags=_CONTINUOUS | {"TD3 on MountainCarContinuous-v0": "--correlated-noise --noise 0.5"},
         has_paper_preset=False,

@@ -78,7 +78,7 @@ def mazes(out: Path = _FIGURES / "mazes.png") -> None:
 
 def decisions(
     paths: Positional[tuple[Path, ...]] = _PRICES,
-    env_id: tuple[str, ...] = ("Acrobot-v1", "MountainCar-v0", "LunarLander-v3"),
+    env_id: tuple[str, ...] = ("Acrobot-v1", "LunarLander-v3"),
     out: Path = _FIGURES / "decisions.png",
 ) -> None:
     """Test return against the decisions that it takes. A line joins the means of an algorithm's

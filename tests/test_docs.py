@@ -11,6 +11,7 @@ import torch
 from conftest import ROOT, copy_of, saved, tiny_flags
 
 import gps
+import gps_plus
 from experiments import tables
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -114,3 +115,14 @@ def test_the_notebook_runs(monkeypatch):
                 exec("".join(cell["source"]), names)
     assert len(pictures) == 6 and len(names["stored"]) == max(1, 3 * len(names["plan"]) - 3)
     assert names["plan"][0] == 3  # the goal lies to the right
+
+
+def test_the_plans_on_the_road_are_long_only_where_it_is_calm():
+    road, count = blocks("docs/gps-plus.md", "python")
+    exec(road, {})
+    flags = "--env-id Road-v0 --total-timesteps 10000 --exploration-steps 3000 --no-cuda"
+    flags += " --val-frequency 2000 --val-size 5 --test-size 20 --run-dir runs/road"
+    gps_plus.train(gps_plus.parse_args(flags.split()))
+    exec(count, names := {})
+    calm, windy = (sum(each) / len(each) for each in names["lengths"].values())
+    assert calm > 1.5 * windy and windy < 1.3

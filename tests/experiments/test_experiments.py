@@ -12,7 +12,6 @@ from conftest import ROOT, command, tiny_flags, train
 from matplotlib.figure import Figure
 
 import evaluate
-import gps_continuous_action
 import maze_env
 from experiments import _sb3_td3, paper, plot, tables
 from experiments._pool import outside_pool, random_floor
@@ -60,17 +59,23 @@ def test_main_has_gps_plus_except_under_the_papers_preset(capsys):
     assert sum(getattr(run, "explore_sequences", False) for run in fast) == 9
 
 
-def test_the_stored_controls_on_hopper_have_the_settings_of_their_commands():
-    stored = read_results(ROOT / "results/hopper.runs.jsonl")
-    sweeps = dict(paper._runs(paper.Args(name="hopper")))
-    assert {run["label"] for run in stored} == set(sweeps)
-    for run in stored:
-        name, *flags = sweeps[run["label"]].scripts[0].split()
-        script = _sb3_td3 if "td3" in name else gps_continuous_action
-        preset, flags = (script._Args if "td3" in name else script.Args).for_flags(flags)
-        args = tyro.cli(type(preset), args=flags, default=preset)
-        for flag in "learning_starts", "train_frequency", "hold", "one_move", "effort_penalty":
-            assert getattr(args, flag, None) == run["args"].get(flag), (run["label"], flag)
+@pytest.mark.parametrize(
+    "name", ["classic", "price", "doorkey", "minatar", "continuous", "mujoco", "hopper"]
+)
+def test_stored_runs_have_the_settings_that_their_commands_give_today(name):
+    commands = {
+        (label, *each.env_ids): each.scripts[0]
+        for label, each in paper._runs(paper.Args(name=name))
+    }
+    for run in read_results(ROOT / f"results/{name}.runs.jsonl"):
+        script, *flags = commands[run["label"], run["env_id"]].split()
+        kind = _sb3_td3._Args if "td3" in script else import_module(script).Args
+        preset, flags = kind.for_flags([*flags, "--env-id", run["env_id"]])
+        args = tyro.cli(kind, args=flags, default=preset)
+        names = "preset learning_starts train_frequency hold price length_bonus effort_penalty"
+        for flag in run["args"].keys() & names.split():
+            assert getattr(args, flag) == run["args"][flag], (run["label"], flag)
+        assert args.total_timesteps == run["step"]
 
 
 def test_hindsight_has_no_paper_preset(capsys):
