@@ -113,7 +113,7 @@ class Args(maze_env.Args, maze_env.DecoderArgs):  # those add --env-id, --seed, 
     price: NonNegative = 0.0
     """of a decision, subtracted from each replayed reward: the higher, the longer the plans"""
     price_unit: Literal["random-move", "reward"] = "random-move"
-    """what a random move loses, which suits any task; or plain reward, for a known cost"""
+    """what a random move loses, whatever the rewards' scale; or plain reward, for a known cost"""
     success_share: Share = 0.0
     """of the batches come only from episodes that succeeded"""
 
