@@ -165,6 +165,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         layer_norm=True,
         weight_decay=0.0,
         buffer_size=300_000,
+        end_e=0.02,  # per decision: the pool's sequences are long, so up to 1 move in 8 is random
         exploration_steps=20_000,
         train_frequency=8,
         policy_frequency=4,
@@ -182,6 +183,7 @@ PRESETS["tiles"] = PRESETS["control"] | dict(
     actor_learning_rate=5e-4,
     buffer_size=100_000,
     batch_size=64,
+    end_e=0.1,
     exploration_steps=40_000,
     success_share=0.25,
 )

@@ -182,7 +182,8 @@ _EXPERIMENTS = {
     ),
     "price": _Experiment(  # more methods for `classic`
         {f"GPS+, price {price}": f"gps_plus --price {price}" for price in (0.2, 2)}
-        | {f"DQN, held {moves}": f"dar --repeats {moves}" for moves in (2, 4)},
+        | {f"DQN, held {moves}": f"dar --repeats {moves}" for moves in (2, 4)}
+        | {"DQN, ε to 0.02": "dqn --end-e 0.02"},
         env_ids=("Acrobot-v1", "LunarLander-v3"),
         flags=_LANDER,
         has_paper_preset=False,

@@ -72,7 +72,8 @@ def test_stored_runs_have_the_settings_that_their_commands_give_today(name):
         kind = _sb3_td3._Args if "td3" in script else import_module(script).Args
         preset, flags = kind.for_flags([*flags, "--env-id", run["env_id"]])
         args = tyro.cli(kind, args=flags, default=preset)
-        names = "preset learning_starts train_frequency hold price length_bonus effort_penalty"
+        names = "preset learning_starts train_frequency end_e hold"
+        names += " price length_bonus effort_penalty"
         for flag in run["args"].keys() & names.split():
             assert getattr(args, flag) == run["args"][flag], (run["label"], flag)
         assert args.total_timesteps == run["step"]
