@@ -40,6 +40,8 @@ def run_again(number, folder, *more):
         flags += ["--preset", "fast"]  # on a maze, gps_plus.py would take `best`
     if folder == "tiles":  # the upgrade steps of CHANGELOG.md
         flags += ["--length-bonus", "0.04"]
+    if folder == "control":
+        flags += ["--end-e", "0.1"]
     if folder == "continuous" and "mujoco" not in flags:
         flags += ["--no-single-moves"]
     return script.train(script.parse_args([*flags, "--run-dir", "run", *more]))
