@@ -3,8 +3,9 @@
 Three 2x2 convolutions see a 4x4 patch at each place of an image. A maze's image differs from the
 bare map in three cells, so most places of a batch show the map's own patch, and the others show few
 different ones. So the CNN runs once on each patch, the linear layer once on each pair of a place
-and a patch, and every image adds up the pairs that it has. The values and the gradients are those
-of the plain layers.
+and a patch, and every image adds up the pairs that it has. As a network learns, its last ReLU
+comes to silence most features, and the linear layer then skips those too. The values and the
+gradients are those of the plain layers.
 """
 
 import copy
@@ -27,6 +28,7 @@ from mazes.observations import GRID_COLOURS
 from .wrappers import wrapper_names
 
 _SMALLEST_BATCH = 16  # below it, the plain layers are as quick
+_MOST_LIVE = 0.35  # with a larger share of live features, skipping the others does not pay
 _DIGITS = len(GRID_COLOURS) ** np.arange(16)  # a patch is a number, with a digit for each cell
 # The cells of a patch that each of the first convolution's windows sees, in the order in which the
 # second and the third convolution take them: [2, 2] of the third, of the second, and of the first.
@@ -40,7 +42,7 @@ class _Pairs(NamedTuple):
     pixels: Tensor  # [patches, 16 windows, 3 channels * 4 cells]
     plus: Tensor  # the patch of each pair
     minus: Tensor  # the map's patch there; for the map's own pairs, a row of zeros
-    counts: list[int]  # the number of pairs at each place
+    places: np.ndarray  # the place of each pair
     by_image: tuple[Tensor, Tensor]  # the pairs of each image, as `embedding_bag` takes them
     by_pair: tuple[Tensor, Tensor]  # and the images of each pair
 
@@ -102,10 +104,7 @@ def _pairs(bare: _Map, batch: int, marks: bytes) -> _Pairs:
     starts = np.searchsorted(image, np.arange(batch + 1))
     by_image = torch.from_numpy(pair), torch.from_numpy(starts)
     by_pair = torch.from_numpy(image[order]), torch.from_numpy(np.flatnonzero(firsts))
-    counts = np.bincount(at).tolist()
-    return _Pairs(
-        pixels, torch.from_numpy(plus), torch.from_numpy(minus), counts, by_image, by_pair
-    )
+    return _Pairs(pixels, torch.from_numpy(plus), torch.from_numpy(minus), at, by_image, by_pair)
 
 
 _spare: dict[tuple, list[np.ndarray]] = defaultdict(list)
@@ -120,9 +119,63 @@ def _recycled(*shape: int) -> Tensor:
     return torch.from_numpy(lent)
 
 
-def _by_place(weight: Tensor, pairs: _Pairs, channels: int) -> tuple[Tensor, ...]:
-    """Of a linear layer's weights [inputs, outputs], those for each place, [channels, outputs]."""
-    return weight[: channels * len(pairs.counts)].unflatten(0, (channels, -1)).unbind(1)
+class _ByPlace:
+    """The products of features [pairs, channels] and weights [inputs, outputs], place by place."""
+
+    def __init__(self, features: Tensor, weight: Tensor, places: np.ndarray) -> None:
+        self.features, self.weight, self.counts = features, weight, np.bincount(places).tolist()
+
+    def _split(self, weight: Tensor) -> tuple[Tensor, ...]:
+        channels = self.features.shape[1]
+        return weight[: channels * len(self.counts)].unflatten(0, (channels, -1)).unbind(1)
+
+    def products(self) -> Tensor:
+        pairs = len(self.features)
+        products = _recycled(1 << pairs.bit_length(), self.weight.shape[1])[:pairs]
+        rows = (each.split(self.counts) for each in (self.features, products))
+        for x, out, w in zip(*rows, self._split(self.weight)):
+            torch.mm(x, w, out=out)
+        return products
+
+    def gradients(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        d_features, d_weight = torch.empty_like(self.features), _recycled(*self.weight.shape)
+        rows = (each.split(self.counts) for each in (self.features, grad, d_features))
+        for x, g, dx, w, dw in zip(*rows, self._split(self.weight), self._split(d_weight)):
+            torch.mm(g, w.T, out=dx)
+            torch.mm(x.T, g, out=dw)
+        return d_features, d_weight
+
+
+def _sums(table: Tensor, rows: np.ndarray, factors: Tensor, into: np.ndarray, size: int) -> Tensor:
+    """[size, columns]: row `into[k]` gets `factors[k] * table[rows[k]]`. `into` is sorted."""
+    starts = torch.from_numpy(np.searchsorted(into, np.arange(size)))
+    indices = torch.from_numpy(rows)
+    return F.embedding_bag(indices, table, starts, mode="sum", per_sample_weights=factors)
+
+
+class _ByFeature:
+    """The same from the `live` features alone. The others are 0, and a ReLU ends their gradient."""
+
+    def __init__(
+        self, features: Tensor, weight: Tensor, places: np.ndarray, live: np.ndarray
+    ) -> None:
+        self.shape, self.weight, self.live = features.shape, weight, np.flatnonzero(live)
+        self.pair, channel = np.divmod(self.live, features.shape[1])
+        self.row = channel * (places[-1] + 1) + places[self.pair]  # of the weights
+        self.values = features.flatten()[self.live].requires_grad_()
+
+    def products(self) -> Tensor:
+        with torch.enable_grad():
+            self.result = _sums(self.weight, self.row, self.values, self.pair, self.shape[0])
+        return self.result
+
+    def gradients(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        d_features = torch.zeros(self.shape)
+        d_values = torch.autograd.grad(self.result, self.values, grad, retain_graph=True)[0]
+        d_features.view(-1)[self.live] = d_values
+        order = self.row.argsort()
+        by_row = self.pair[order], self.values[order], self.row[order]
+        return d_features, _sums(grad, *by_row, len(self.weight))
 
 
 class _Product(torch.autograd.Function):
@@ -133,29 +186,25 @@ class _Product(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, rest: Tensor, weight: Tensor, pairs: _Pairs) -> Tensor:
-        ctx.save_for_backward(features, rest, weight)
+    def forward(
+        ctx: Any, features: Tensor, live: np.ndarray, rest: Tensor, weight: Tensor, pairs: _Pairs
+    ) -> Tensor:
+        ctx.save_for_backward(rest, weight)
         ctx.pairs = pairs
-        products = _recycled(1 << len(features).bit_length(), weight.shape[1])[: len(features)]
-        weights = _by_place(weight, pairs, features.shape[1])
-        for x, w, out in zip(features.split(pairs.counts), weights, products.split(pairs.counts)):
-            torch.mm(x, w, out=out)
-        sums = F.embedding_bag(pairs.by_image[0], products, pairs.by_image[1], mode="sum")
+        inputs = features.detach(), weight.detach(), pairs.places
+        few = np.count_nonzero(live) < _MOST_LIVE * live.size
+        ctx.way = _ByFeature(*inputs, live) if few else _ByPlace(*inputs)
+        sums = F.embedding_bag(pairs.by_image[0], ctx.way.products(), pairs.by_image[1], mode="sum")
         return sums[1:] + sums[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (features, rest, weight), pairs = ctx.saved_tensors, ctx.pairs
+        (rest, weight), pairs = ctx.saved_tensors, ctx.pairs
         by_image = torch.cat([grad.sum(0, keepdim=True), grad])
         by_pair = F.embedding_bag(pairs.by_pair[0], by_image, pairs.by_pair[1], mode="sum")
-        d_features, d_weight = torch.empty_like(features), _recycled(*weight.shape)
-        rows = (each.split(pairs.counts) for each in (features, by_pair, d_features))
-        weights = (_by_place(each, pairs, features.shape[1]) for each in (weight, d_weight))
-        for x, g, dx, w, dw in zip(*rows, *weights):
-            torch.mm(g, w.T, out=dx)
-            torch.mm(x.T, g, out=dw)
+        d_features, d_weight = ctx.way.gradients(by_pair)
         torch.mm(rest.T, grad, out=d_weight[len(weight) - rest.shape[1] :])
-        return d_features, None, d_weight, None
+        return d_features, None, None, d_weight, None
 
 
 class _Features(Tensor):
@@ -199,14 +248,18 @@ class _CNN(nn.Sequential):
             return _Features.of(self, images, pairs, images.new_empty(len(images), 0))
         return super().forward(images)
 
-    def of_pairs(self, pairs: _Pairs) -> Tensor:
-        """[pairs, channels]: the features of each pair's patch, less those of the map's own."""
+    def of_pairs(self, pairs: _Pairs) -> tuple[Tensor, np.ndarray]:
+        """[pairs, channels]: the features of each pair's patch, less those of the map's own; and
+        which are live, which is where either of the two is not 0.
+        """
         x = pairs.pixels
         for depth, conv in enumerate(list(self)[:6:2]):
             weight = (conv.weight.permute(0, 2, 3, 1) if depth else conv.weight).flatten(1)  # type: ignore[operator]
             x = F.linear(x.reshape(-1, weight.shape[1]), weight, conv.bias).relu_()  # type: ignore[arg-type]
         x = F.pad(x, (0, 0, 0, 1))
-        return x.index_select(0, pairs.plus) - x.index_select(0, pairs.minus)
+        active = x.detach().numpy() != 0
+        live = active[pairs.plus.numpy()] | active[pairs.minus.numpy()]
+        return x.index_select(0, pairs.plus) - x.index_select(0, pairs.minus), live
 
 
 class _Linear(nn.Linear):
@@ -216,10 +269,16 @@ class _Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, _Features) or "value" in vars(x):
-            return F.linear(x, self.weight.T, self.bias)
-        of_images = _Product.apply(x.cnn.of_pairs(x.pairs), x.rest.detach(), self.weight, x.pairs)
+            return self._plain(x)
+        of_images = _Product.apply(*x.cnn.of_pairs(x.pairs), x.rest.detach(), self.weight, x.pairs)
         of_rest = self.weight.detach()[len(self.weight) - x.rest.shape[1] :]
         return of_images + F.linear(x.rest, of_rest.T, self.bias)
+
+    def _plain(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or x.shape[:-1] != (1,):
+            return F.linear(x, self.weight.T, self.bias)
+        rows = x[0].nonzero()[:, 0].numpy()  # one decision reads only the weights that it needs
+        return _sums(self.weight, rows, x[0, rows], np.zeros_like(rows), 1) + self.bias
 
     def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)

@@ -49,8 +49,10 @@ def assert_alike(env, network, output):
             assert (grad - plain.grad).norm() <= 1e-3 * plain.grad.norm()
 
 
+@pytest.mark.parametrize("most_live", [0, 2], ids=["by place", "by feature"])
 @pytest.mark.parametrize("seed", range(8))
-def test_values_and_gradients_on_any_map_and_batch(seed, products):
+def test_values_and_gradients_on_any_map_and_batch(seed, most_live, products, monkeypatch):
+    monkeypatch.setattr(sparse_cnn, "_MOST_LIVE", most_live)
     torch.manual_seed(seed)
     env, images = random_images(seed, ["grid", "unmarked"][seed % 2])
     spaces, small = (env.observation_space, env.action_space), (24, 8)
@@ -67,6 +69,34 @@ def test_values_and_gradients_on_any_map_and_batch(seed, products):
     maze_env.speed_up_cnn(env, quick := copy.deepcopy(plain))
     grads = [torch.autograd.grad(critic(images, plans).sum(), plans) for critic in (plain, quick)]
     torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("silent", [0.9, 1.0])
+def test_silent_features_are_skipped_in_updates_and_decisions(silent, monkeypatch):
+    torch.manual_seed(0)
+    env, images = random_images(0)
+    policy = dqn.Policy(dqn.Args(layers=(8,)), env.observation_space, env.action_space)
+    with torch.no_grad():
+        before_relu = policy.trunk[:5](images.float()).transpose(0, 1).flatten(1)
+        policy.trunk[4].bias -= before_relu.quantile(silent, dim=1) + 1e-3
+    monkeypatch.setattr(sparse_cnn, "_ByPlace", None)
+    assert_alike(env, policy, lambda q: q.q_values(images))
+
+    maze_env.speed_up_cnn(env, quick := copy.deepcopy(policy))
+    with torch.inference_mode():
+        for batch in images, *images.split(1):
+            torch.testing.assert_close(quick.q_values(batch), policy.q_values(batch))
+
+
+def test_a_channel_that_is_the_same_everywhere_still_learns(monkeypatch):
+    """Its features differ from the map's by 0, as a silent channel's do."""
+    monkeypatch.setattr(sparse_cnn, "_MOST_LIVE", 2)
+    torch.manual_seed(0)
+    env, images = random_images(0)
+    policy = dqn.Policy(dqn.Args(layers=(8,)), env.observation_space, env.action_space)
+    torch.nn.init.zeros_(policy.trunk[4].weight)
+    torch.nn.init.ones_(policy.trunk[4].bias)
+    assert_alike(env, policy, lambda q: q.q_values(images))
 
 
 @pytest.mark.parametrize(
