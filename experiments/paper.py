@@ -69,6 +69,7 @@ def _on_the_image(flags: str, *labels: str) -> dict[str, str]:
     return {label: f"{scripts[label]} {flags}" for label in labels or scripts}
 
 
+_LONG_ON_THE_IMAGE = _on_the_image("--train-frequency 4 --total-timesteps 500000", "GPS", "DQN")
 _EXPERIMENTS = {
     "main": _Experiment(  # Tables 2 and 3, Appendix J
         _FIVE | {"GPS+": _BEST, "DQN-seq": _DQN_SEQ}, env_ids=("all",), replays=True
@@ -79,13 +80,10 @@ _EXPERIMENTS = {
         replays=True,
     ),
     "long": _Experiment(  # Table 2 at 500,000 moves
-        _on_the_image("--train-frequency 4 --total-timesteps 500000", "GPS", "DQN"), ("16x16",)
+        {f"{label} with the mark": script for label, script in _LONG_ON_THE_IMAGE.items()},
+        ("16x16",),
     ),
     "claim": _Experiment(_on_the_image("", "GPS"), ("16x16",)),  # the unchanged recipe
-    "image": _Experiment(  # the same with fewer and smaller updates
-        _on_the_image("--batch-size 64 --train-frequency 3", "GPS", "DQN", "DQN with encodings"),
-        ("16x16", "16x16_corridors"),
-    ),
     "eos": _Experiment(
         {"Our rule": f"{_GPS} {_EOS}", "The released rule": f"{_RELEASED} {_EOS}"},
         env_ids=("16x16",),

@@ -154,8 +154,10 @@ def everything(out: Path = _FIGURES) -> None:
     """
     for name in "main", "hindsight", "replay":
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png")
-    for name in "unmarked", "classic", "mujoco":
+    for name in "classic", "mujoco":
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png", interval="se")
+    images = _RESULTS / "unmarked.runs.jsonl", _RESULTS / "long.runs.jsonl"
+    curves(images, out / "image.png", interval="se")
     for draw in mazes, tabular, decisions:
         draw(out=out / f"{draw.__name__}.png")
 

@@ -162,12 +162,12 @@ def test_hindsight_figures_carry_their_caveat(algorithm):
 
 
 def test_reduced_runs_state_their_share_of_the_papers_samples(capsys):
-    stored = ROOT / "results/image.runs.jsonl"
+    stored = ROOT / "results/long.runs.jsonl"
     evaluate.main(evaluate.Args((stored,)))
     titles = [line for line in capsys.readouterr().out.splitlines() if line.startswith("###")]
     assert titles
     titles += [table.title for table in tables.tables(tables.read_all([stored]))]
-    assert all("(DQN 16.7%, GPS 8.33% of the paper" in title for title in titles)  # 1/6, 1/12
+    assert all("(DQN 50%, GPS 25% of the paper" in title for title in titles)  # 2/4, 1/4
 
 
 @pytest.mark.parametrize("algorithm", ["GPS", "GPS-D", "DQN", "DAR", "TempoRL"])

@@ -115,7 +115,7 @@ def test_the_help_gives_each_default_once(script, capsys):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="closed pipes work differently there")
 @pytest.mark.parametrize(
-    "command", ["gps.py --help", "evaluate.py --help", "evaluate.py results/image.runs.jsonl"]
+    "command", ["gps.py --help", "evaluate.py --help", "evaluate.py results/long.runs.jsonl"]
 )
 def test_a_reader_that_stops_early_causes_no_traceback(command, monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
