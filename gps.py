@@ -35,8 +35,8 @@ IMAGES = "grid", "unmarked"  # the paper's image of a maze, with and without the
 class Args(maze_env.Args, maze_env.DecoderArgs):  # those add --env-id, --seed, --observation, ...
     """Train GPS. Begin with --env-id and --use-gumbel; the other defaults are the preset's."""
 
-    preset: Literal["fast", "paper", "control"] = "fast"
-    """on mazes, `fast` takes minutes and `paper` has the paper's CNNs; elsewhere `control`"""
+    preset: Literal["fast", "paper", "image", "control"] = "fast"
+    """on mazes `fast`, the `paper`'s recipe, or `image` to replicate it; elsewhere `control`"""
     use_gumbel: bool = False
     """sample sequences by Gumbel-softmax (GPS) instead of taking the argmax (GPS-D)"""
     temperature: Positive = 1.0
@@ -49,6 +49,8 @@ class Args(maze_env.Args, maze_env.DecoderArgs):  # those add --env-id, --seed, 
     """the actor's hidden layers"""
     critic_layers: tuple[Size, ...] = (128, 128)
     """the critic's hidden layers"""
+    actor_cnn: bool = True  # False departs from the paper's text; see docs/results.md
+    """on the paper's image, give the actor its CNN, and not the positional encodings alone"""
     position_size: Size = 128
     """of the positional encodings of agent and goal, beside the paper's image"""
     layer_norm: bool = False
@@ -60,7 +62,9 @@ class Args(maze_env.Args, maze_env.DecoderArgs):  # those add --env-id, --seed, 
     decoder_learning_rate: NonNegative = 0.0
     """above 0, the decoder is trained with the actor (GPS-E2E); the paper freezes it"""
     weight_decay: NonNegative = 3e-5
-    """Adam's weight decay"""
+    """the critic's weight decay"""
+    actor_weight_decay: NonNegative | None = None
+    """the actor's weight decay; if None, the critic's"""
     gamma: Share = 0.99
     """the discount"""
     discount_moves: bool = True
@@ -136,6 +140,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         target_network_frequency=8,
     ),
 }
+PRESETS["image"] = PRESETS["paper"] | dict(
+    train_frequency=4,
+    tau=0.01,
+    actor_learning_rate=1e-3,
+    actor_cnn=False,
+)
 
 
 def usual_preset(env_id: str) -> str:
@@ -208,8 +218,10 @@ class Actor(nn.Module):
 
     def __init__(self, args: Args, space: Any) -> None:
         super().__init__()
-        self.trunk, features = make_trunk(space)
         self.on_grid = args.observation in IMAGES
+        self.trunk, features = None, 0
+        if args.actor_cnn or not self.on_grid:
+            self.trunk, features = make_trunk(space)
         if self.on_grid:  # the actor is also told where agent and goal are
             features += 2 * args.position_size
         self.mlp = make_mlp(features, *args.actor_layers, args.latent_size, norm=args.layer_norm)
@@ -218,13 +230,13 @@ class Actor(nn.Module):
             self.apply(kaiming_init)
 
     def forward(self, obs: Tensor) -> Tensor:
-        features = self.trunk(obs.float())
+        features = [self.trunk(obs.float())] if self.trunk is not None else []
         if self.on_grid:
             objects = obs[:, 0].flatten(1)  # [B, cells]
             agent = (objects == maze_env.GRID_AGENT).float() @ self.positions
             goal = (objects == maze_env.GRID_GOAL).float() @ self.positions
-            features = torch.cat([features, agent, goal], dim=1)
-        return self.mlp(features)
+            features += [agent, goal]
+        return self.mlp(torch.cat(features, dim=1))
 
 
 def normalised(inputs: int, outputs: int) -> nn.Sequential:
@@ -487,6 +499,8 @@ def train(args: Args) -> maze_env.Result:
     graphs = args.cuda_graphs and device.type == "cuda"
     adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True, "capturable": graphs}
     actor_optimizer = torch.optim.Adam(policy.actor.parameters(), args.actor_learning_rate, **adam)
+    if args.actor_weight_decay is not None:
+        actor_optimizer.param_groups[0]["weight_decay"] = args.actor_weight_decay
     if args.decoder_learning_rate:
         group = {"params": policy.decoder.parameters(), "lr": args.decoder_learning_rate}
         actor_optimizer.add_param_group(group)

@@ -29,8 +29,8 @@ SCRIPT = globals().get("__file__")  # a notebook has none
 class Args(maze_env.Args):
     """Train TempoRL. The defaults shown are those of the chosen preset."""
 
-    preset: Literal["fast", "paper", "control", "tiles"] = "fast"
-    """`fast` or the `paper`'s on mazes; `tiles` on MiniGrid and MinAtar; else `control`"""
+    preset: Literal["fast", "paper", "image", "control", "tiles"] = "fast"
+    """`fast`, `paper` or `image` on mazes; `tiles` on MiniGrid and MinAtar; else `control`"""
     max_skip: Length = 10
     """the most moves per decision"""
     weight_sharing: bool = True
@@ -98,6 +98,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         target_network_frequency=8,
     ),
 }
+PRESETS["image"] = PRESETS["paper"] | dict(train_frequency=4)
 PRESETS["tiles"] = PRESETS["control"] | dict(
     image_axes="flat",
     gamma=0.95,

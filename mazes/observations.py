@@ -1,5 +1,6 @@
 """The observations. Each takes cell indices, single or in arrays, and knows the walls."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,14 +55,15 @@ class Compact:
 class Places:
     """Where agent and goal are, and no wall: the encodings that GPS's actor gets beside the image.
 
-    Each cell has 32 sinusoids of its row and its column (F.1.3).
+    Each cell has `size` sinusoids of its row and its column (F.1.3).
     """
 
-    def __init__(self, walls: Walls) -> None:
+    def __init__(self, walls: Walls, size: int = 32) -> None:
         cells = np.stack(np.divmod(np.arange(walls.size), walls.shape[1]), axis=1)
-        angles = cells[:, :, None] * 10_000 ** (-np.arange(8) / 8)
+        angles = cells[:, :, None] * 10_000 ** (-np.arange(size // 4) / (size // 4))
         codes = np.stack([np.sin(angles), np.cos(angles)], axis=3, dtype=np.float32)
-        self._codes, self.space = codes.reshape(walls.size, 32), Box(-1, 1, (64,), np.float32)
+        self._codes = codes.reshape(walls.size, size)
+        self.space = Box(-1, 1, (2 * size,), np.float32)
 
     def __call__(self, agent: Any, goal: Any, start: Any = None) -> np.ndarray:
         return np.concatenate((self._codes[agent], self._codes[goal]), axis=-1)
@@ -118,4 +120,5 @@ OBSERVATIONS: dict[str, Any] = {
     "unmarked": Unmarked,
     "local": Local,
     "places": Places,
+    "encodings": partial(Places, size=128),  # all that GPS's actor sees under `image`
 }

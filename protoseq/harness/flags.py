@@ -233,7 +233,7 @@ class RunArgs(metaclass=_FromPreset):
 class MazeArgs(RunArgs):
     """Those of a script that takes our mazes."""
 
-    observation: Literal["compact", "grid", "unmarked", "local", "places"] = "compact"
+    observation: Literal["compact", "grid", "unmarked", "local", "places", "encodings"] = "compact"
     """mazes: a short vector; the paper's image, without its start, or 7x7 of it; or two places"""
     reward: Literal["max-level", "map-size"] = "max-level"
     """mazes: a move costs 1 / the longest task, or 1 / the map's cells (Appendix H)"""
