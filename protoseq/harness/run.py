@@ -298,7 +298,7 @@ class Run:
             different = {np.asarray(plan).tobytes() for plan in plans}
             writer.add_scalar("plans/different", len(different), mark)
             merit = self._scoring.merit(scores)
-            if not self._best or merit > self._best["merit"]:
+            if not self._best or merit >= self._best["merit"]:  # of equals, the later
                 self._best = {"step": mark, "merit": merit, "statistics": self._statistics}
                 self._best["policy"] = _weights(self._policy)
                 if "target_critic" in self._parts:  # for a run that starts from this one
