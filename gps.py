@@ -145,6 +145,7 @@ PRESETS["image"] = PRESETS["paper"] | dict(
     tau=0.01,
     actor_learning_rate=1e-3,
     actor_cnn=False,
+    actor_weight_decay=0.0,
 )
 
 
