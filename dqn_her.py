@@ -6,7 +6,9 @@ B is the batch. docs/scripts.md sets the baselines side by side.
 """
 
 import copy
+import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -16,10 +18,10 @@ import torch
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
+from torch.optim import Adam
 
 import maze_env
-from maze_env import Count, Natural, NonNegative, Positive, Share, Size
+from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size
 
 # --- Settings ---
 
@@ -33,6 +35,14 @@ class Args(maze_env.MazeArgs):
     env_id: str = "16x16_corridors"
     """a built-in maze, or the path of a map file"""
     preset: tyro.conf.Suppress[Literal["fast"]] = "fast"
+    seed: Natural = 1
+    """seed of the training; the tasks never depend on it"""
+    total_timesteps: Count | None = None
+    """moves to train for; if None, the maze decides"""
+    num_envs: Length | None = None
+    """episodes that are played side by side; if None, 16"""
+    cuda: bool = True
+    """train on CUDA if there is a device"""
     observation: tyro.conf.Suppress[Literal["compact"]] = "compact"
     val_size: Count = 500
     """validation tasks; 100 cannot tell policies apart that solve nearly all"""
@@ -127,10 +137,10 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def td_target(batch: Batch, target_policy: Policy, args: Args) -> Tensor:
+def td_target(batch: Batch, target_policy: Policy, ceiling: float) -> Tensor:
     """y = r + gamma max_a' Q_target(s', a')."""
     target = batch.reward + batch.discount * target_policy.q_values(batch.next_obs).amax(1)
-    return target.clamp(max=1) if args.clamp_targets else target
+    return target.clamp(max=ceiling)
 
 
 def td_loss(batch: Batch, policy: Policy, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -162,15 +172,6 @@ class ReplayBuffer:
     def sample(self, batch_size: int) -> list[np.ndarray]:
         rows = np.random.randint(min(self.added, self.size), size=batch_size)
         return [column[rows] for column in self.columns]
-
-    def state_dict(self) -> dict[str, Any]:
-        columns = [torch.tensor(x[: self.added]) for x in self.columns]
-        return {"added": self.added, "columns": columns, "visited": torch.tensor(self.visited)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.added, self.visited = state["added"], state["visited"].numpy()
-        for column, saved in zip(self.columns, state["columns"], strict=True):
-            column[: len(saved)] = saved.numpy()
 
 
 def relabel(
@@ -218,28 +219,29 @@ def hindsight_batch(
 
 
 @torch.inference_mode()
-def play_episode(
-    env: gymnasium.Env, policy: Policy, epsilon: float, args: Args, device: torch.device
+def play_episodes(
+    envs: list, policy: Policy, epsilon: float, device: torch.device
 ) -> tuple[list[tuple], list[int]]:
-    """Return the episode's transitions, and the number of moves of each decision."""
-    moves = []
-    obs, info = env.reset()
-    cells = [info["cell"]]
-    terminated = truncated = False
-    while not (terminated or truncated):
-        if random.random() < epsilon:
-            action = random.randrange(policy.num_actions)
-        else:
-            action = int(policy.q_values(torch.as_tensor(obs[None], device=device)).argmax())
-
-        obs, _, terminated, truncated, info = env.step(action)
-        cells.append(info["cell"])
-        moves.append(action)
-    transitions = [
-        (cells[i : i + 2], move, info["goal"], random.choice(cells[i + 1 :]))
-        for i, move in enumerate(moves)
-    ]
-    return transitions, [1] * len(moves)
+    """One in each environment. Return their transitions, and the moves of each decision."""
+    transitions, running, episodes = [], {}, {}
+    for env in envs:
+        running[env], info = env.reset()  # its latest observation
+        episodes[env] = [info["cell"]], list[int]()  # its cells and its moves so far
+    while running:
+        obs = torch.as_tensor(np.array(list(running.values())), device=device)
+        for env, [move] in zip(list(running), policy(obs).tolist()):
+            if random.random() < epsilon:
+                move = random.randrange(policy.num_actions)
+            running[env], _, terminated, truncated, info = env.step(move)
+            cells, moves = episodes[env]
+            cells.append(info["cell"])
+            moves.append(move)
+            if terminated or truncated:
+                del running[env]
+                for i, move in enumerate(moves):
+                    future_cell = random.choice(cells[i + 1 :])
+                    transitions.append((cells[i : i + 2], move, info["goal"], future_cell))
+    return transitions, [1] * len(transitions)
 
 
 # --- Training ---
@@ -252,72 +254,86 @@ def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
         target_weights.lerp_(weights, tau)
 
 
-def train(args: Args) -> maze_env.Result:
-    """One whole run. It returns what it writes to test.json."""
-    args = maze_env.resolve(args, make_env)  # checked, and with the run's length filled in
-    if args.future_share + args.random_share > 1:
-        raise maze_env.UserError("--future-share and --random-share add up to more than 1")
-    env = maze_env.discrete(make_env(args))  # its actions are numbered from 0
-    spaces, maze = (env.observation_space, env.action_space), maze_env.bare_maze(env)
-
+def set_up(args: Args, envs: list) -> torch.device:
+    """Seed everything, and choose the device."""
     random.seed(args.seed)
     np.random.seed(args.seed)
     torch.manual_seed(args.seed)
-    env.reset(seed=args.seed)
-    env.action_space.seed(args.seed)
+    for k, env in enumerate(envs):
+        env_seed = args.seed + 1_000_000 * k
+        env.reset(seed=env_seed)
+        env.action_space.seed(env_seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
-
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
-    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.check_buffer(args.buffer_size, args.batch_size, env.observation_space, buffers=0)
+    return torch.device("cuda" if args.cuda and maze_env.gpu_works() else "cpu")
 
-    policy = Policy(args, *spaces).to(device)
-    target_policy = copy.deepcopy(policy)
-    adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
-    optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, **adam)
-    buffer = ReplayBuffer(args.buffer_size)
 
-    def update(batch: Batch) -> dict[str, Tensor]:
-        loss, q = td_loss(batch, policy, td_target(batch, target_policy, args))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
+def epsilon_at(step: int, args: Args) -> float:
+    return args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
 
-    # It is the target network that is validated, kept and tested.
-    run = maze_env.Run(args, env, "DQN-HER", target_policy, make_env, SCRIPT)
-    step = run.resume(  # what a checkpoint holds
-        policy=policy, target_policy=target_policy, optimizer=optimizer, buffer=buffer
-    )
-    writer = SummaryWriter(run.dir, purge_step=step + 1)
-    writer.add_text("args", str(args), step + 1)
-    losses: dict[str, Tensor] = {}
 
-    while step < run.total_timesteps:
-        epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
-        transitions, lengths = play_episode(env, policy, epsilon, args, device)
-        buffer.add(transitions)
-        decay = 1 - 0.9 * min(1, step / args.decay_steps)
-        optimizer.param_groups[0]["lr"] = decay * args.learning_rate
+def descend(optimizer: Adam, loss: Tensor) -> Tensor:
+    """One step down the gradient of `loss`, for this optimizer's weights alone."""
+    weights = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    optimizer.zero_grad()
+    loss.backward(inputs=[tensor for tensor in weights if tensor.requires_grad])
+    optimizer.step()
+    return loss.detach()
 
-        for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
-            step += 1
-            if step > args.learning_starts:
-                if step % args.train_frequency == 0:
+
+def train(args: Args, on_validation: Callable | None = None) -> dict[str, Any]:
+    """One whole run. It returns what it writes to test.json.
+
+    `on_validation(step, scores)` is called after each validation, and may return True to stop.
+    """
+    if args.future_share + args.random_share > 1:
+        raise maze_env.UserError("--future-share and --random-share add up to more than 1")
+    # A Run checks the flags and makes the environments. Later it scores and saves the agent.
+    with maze_env.Run(args, make_env, SCRIPT, on_validation) as run:
+        args, envs = run.args, run.envs  # the run's length is now filled in
+        spaces = envs[0].observation_space, envs[0].action_space
+        device = set_up(args, envs)
+        run.check_buffer(args.buffer_size, args.batch_size, device, buffers=0)
+        ceiling = run.highest_return if args.clamp_targets else math.inf  # 1 on a maze
+        maze = maze_env.bare_maze(envs[0])  # it rebuilds observations and rewards
+
+        policy = Policy(args, *spaces).to(device)
+        target_policy = copy.deepcopy(policy)
+        optimizer = Adam(
+            policy.parameters(), args.learning_rate, weight_decay=args.weight_decay, fused=True
+        )
+        buffer = ReplayBuffer(args.buffer_size)
+
+        def update(batch: Batch) -> dict[str, Tensor]:
+            loss, q = td_loss(batch, policy, td_target(batch, target_policy, ceiling))
+            return {"td_loss": descend(optimizer, loss), "q_values": q.detach().mean()}
+
+        # A checkpoint holds these parts. `start` restores them if --run-dir has a run, and gives
+        # the networks the weights of --weights-from. It is the target network that is scored.
+        parts = dict(policy=policy, target_policy=target_policy, optimizer=optimizer, buffer=buffer)
+        step = run.start(args, "DQN-HER", target_policy, parts)
+        losses: dict[str, Tensor] = {}
+
+        while step < run.total_timesteps and not run.stopped:
+            epsilon = epsilon_at(step, args)
+            transitions, lengths = play_episodes(envs, policy, epsilon, device)
+            buffer.add(transitions)
+            decay = 1 - 0.9 * min(1, step / args.decay_steps)
+            optimizer.param_groups[0]["lr"] = decay * args.learning_rate
+
+            for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
+                step += 1
+                is_learning = step > args.learning_starts
+                if is_learning and step % args.train_frequency == 0:
                     losses |= update(hindsight_batch(buffer, maze, args, device))
-                if step % args.target_network_frequency == 0:
+                if is_learning and step % args.target_network_frequency == 0:
                     soft_update(target_policy, policy, args.tau)
-            if step % 1000 == 0:
-                run.log_episodes(step, lengths, writer)  # returns, lengths and speed
-                writer.add_scalar("charts/epsilon", epsilon, step)
-                for name, loss in losses.items():
-                    writer.add_scalar(f"losses/{name}", loss.item(), step)
-        run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
+                if step % 1000 == 0:
+                    run.log(step, epsilon, lengths, losses)  # to TensorBoard, by `run.writer`
+            run.score_and_save(step, losses)  # when due: validate, keep the best, save
 
-    result = run.finish(step, writer)
-    env.close()
-    return result
+        return run.finish(step)  # test the kept policy
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

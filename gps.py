@@ -7,8 +7,11 @@ longest sequence, and the T tokens are the moves and EOS, the end of a sequence.
 """
 
 import copy
+import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import gymnasium
@@ -18,10 +21,10 @@ import torch.nn.functional as F
 import tyro
 from gymnasium.spaces import Space
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
+from torch.optim import Adam
 
 import maze_env
-from maze_env import Count, Natural, NonNegative, Positive, Share, Size
+from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size
 
 # --- Settings ---
 
@@ -29,14 +32,26 @@ SCRIPT = globals().get("__file__")  # a notebook has none
 FALLBACK_MOVE = 1  # an empty sequence moves down (F.3)
 EMPTY_REWARD = -20.0  # and is replayed with this reward
 IMAGES = "grid", "unmarked"  # the paper's image of a maze, with and without the start's mark
+AGENT, GOAL = 10, 8  # their codes in that image
 
 
 @dataclass
-class Args(maze_env.Args, maze_env.DecoderArgs):  # those add --env-id, --seed, --observation, ...
-    """Train GPS. Begin with --env-id and --use-gumbel; the other defaults are the preset's."""
+class Args(maze_env.Args):  # which adds the flags of the environment, the scoring and the files
+    """Train GPS. The defaults are the preset `fast`; PRESETS has what the others change."""
 
+    env_id: str = "16x16_corridors"
+    """a built-in maze, the path of a map file, or a Gymnasium id such as CartPole-v1"""
     preset: Literal["fast", "paper", "image", "control"] = "fast"
     """on mazes `fast`, the `paper`'s recipe, or `image` to replicate it; elsewhere `control`"""
+    seed: Natural = 1
+    """seed of the training; the tasks never depend on it"""
+    total_timesteps: Count | None = None
+    """moves to train for; if None, the maze and the preset decide"""
+    num_envs: Length | None = None
+    """episodes that are played side by side; if None, 16 on a maze and 1 elsewhere"""
+    cuda: bool = True
+    """train on CUDA if there is a device"""
+
     use_gumbel: bool = False
     """sample sequences by Gumbel-softmax (GPS) instead of taking the argmax (GPS-D)"""
     temperature: Positive = 1.0
@@ -45,6 +60,12 @@ class Args(maze_env.Args, maze_env.DecoderArgs):  # those add --env-id, --seed, 
     """multiplies the decoder's logits: the larger, the less a sample strays from the argmax"""
     mask_empty: bool = True  # ours; the paper punishes
     """forbid the empty sequence instead of punishing it"""
+    sequence_length: Length = 10
+    """the most moves in a sequence, where no decoder is given"""
+    decoder_path: str | None = None
+    """a file from gps_pretrain_decoder.py; if None, the usual one for these actions"""
+    latent_size: tyro.conf.Suppress[int] = 16  # no flag: the decoder's file states it
+    decoder_width: tyro.conf.Suppress[int] = 16  # and this
     actor_layers: tuple[Size, ...] = (128, 128)
     """the actor's hidden layers"""
     critic_layers: tuple[Size, ...] = (128, 128)
@@ -107,7 +128,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": dict(
         observation="grid",
-        run_lengths=(1_000_000, 1_500_000),  # moves on the four easy mazes, and on the others
+        run_lengths=(1_000_000, 1_500_000, 1_500_000),  # on easy mazes, others, and the hardest
+        num_envs=1,
         logit_scale=1.0,
         mask_empty=False,
         actor_layers=(512, 128, 32),
@@ -168,13 +190,25 @@ def make_env(args: Args) -> gymnasium.Env:
 # --- The networks (3.1 to 3.3) ---
 
 
-def make_trunk(space: Space) -> tuple[nn.Module, int]:
+class PhotoCNN(nn.Sequential):
+    """Its layers see a photo's bytes as 0 to 1."""
+
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__(*layers)
+        self.scale = nn.Buffer(torch.tensor(1 / 255))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return super().forward(obs * self.scale)
+
+
+def make_trunk(space: Any) -> tuple[nn.Module, int]:
     """The CNN of B.1.1 for an image, nothing for a vector; and the number of its features."""
     example = torch.as_tensor(space.sample()).float()[None]
     if example.ndim != 4:
         return nn.Flatten(), example.numel()
-    stride = maze_env.conv_stride(space)  # 1, unless the image has many pixels
-    cnn = nn.Sequential(
+    is_grid = space.dtype == np.uint8 and space.high.max() < 255  # there every cell counts
+    stride = 1 if is_grid or min(space.shape[1:]) < 32 else 2
+    layers = [
         nn.Conv2d(example.shape[1], 16, 2, stride),
         nn.ReLU(),
         nn.Conv2d(16, 32, 2, stride),
@@ -182,8 +216,9 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
         nn.Conv2d(32, 64, 2, stride),
         nn.ReLU(),
         nn.Flatten(),
-    )
-    return maze_env.scale_pixels(cnn, space), cnn(example).numel()  # a photo is seen as 0 to 1
+    ]
+    cnn = PhotoCNN(*layers) if maze_env.is_photo(space) else nn.Sequential(*layers)
+    return cnn, cnn(example).numel()
 
 
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
@@ -220,9 +255,8 @@ class Actor(nn.Module):
     def __init__(self, args: Args, space: Any) -> None:
         super().__init__()
         self.on_grid = args.observation in IMAGES
-        self.trunk, features = None, 0
-        if args.actor_cnn or not self.on_grid:
-            self.trunk, features = make_trunk(space)
+        self.has_trunk = args.actor_cnn or not self.on_grid
+        self.trunk, features = make_trunk(space) if self.has_trunk else (nn.Identity(), 0)
         if self.on_grid:  # the actor is also told where agent and goal are
             features += 2 * args.position_size
         self.mlp = make_mlp(features, *args.actor_layers, args.latent_size, norm=args.layer_norm)
@@ -231,13 +265,14 @@ class Actor(nn.Module):
             self.apply(kaiming_init)
 
     def forward(self, obs: Tensor) -> Tensor:
-        features = [self.trunk(obs.float())] if self.trunk is not None else []
+        places = []
         if self.on_grid:
-            objects = obs[:, 0].flatten(1)  # [B, cells]
-            agent = (objects == maze_env.GRID_AGENT).float() @ self.positions
-            goal = (objects == maze_env.GRID_GOAL).float() @ self.positions
-            features += [agent, goal]
-        return self.mlp(torch.cat(features, dim=1))
+            objects = obs[:, -3].flatten(1)  # [B, cells]
+            places = [(objects == code).float() @ self.positions for code in (AGENT, GOAL)]
+        if not self.has_trunk:
+            return self.mlp(torch.cat(places, dim=1))
+        # This is self.mlp(torch.cat([self.trunk(obs.float()), *places], dim=1)), but quicker.
+        return maze_env.quick_cnn(self.trunk, self.mlp, obs, *places)
 
 
 def normalised(inputs: int, outputs: int) -> nn.Sequential:
@@ -271,7 +306,7 @@ class Policy(nn.Module):
 
     def __init__(self, args: Args, observation_space: Space, action_space: Any) -> None:
         super().__init__()
-        self.args, self.eos = args, int(action_space.n)
+        self.args, self.action_space, self.eos = args, action_space, int(action_space.n)
         self.actor = Actor(args, observation_space)
         shape = args.sequence_length, self.eos + 1  # [L, T]
         self.decoder = make_decoder(args.latent_size, *shape, args.decoder_width)
@@ -280,29 +315,35 @@ class Policy(nn.Module):
         self.no_empty[0, self.eos] = -1e9  # added to the logits, it rules out EOS as first token
 
     def logits(self, obs: Tensor) -> Tensor:
-        """[B, L, T]. With Gumbel noise, their argmax is a sample from their softmax."""
+        """[B, L, T]. Their softmax is the chance of each token at each position."""
         logits = self.decoder(self.actor(obs)) * self.args.logit_scale
-        if self.args.mask_empty:
-            logits = logits + self.no_empty
-        else:  # the actor may choose the empty sequence, but noise may not, since it costs 20
-            wants_empty = logits[:, :1].argmax(2, keepdim=True) == self.eos
-            logits = torch.where(wants_empty, logits, logits + self.no_empty)
-        if self.args.use_gumbel:
-            gumbel_noise = -(-torch.rand_like(logits).log()).log()
-            logits = logits + gumbel_noise
-        return logits
+        legal = maze_env.legal_moves(obs, self.action_space)  # None, without an action mask
+        if legal is not None:  # only the first move can be known to be legal
+            logits[:, 0, : self.eos] -= 1e9 * ~legal
+        if self.args.mask_empty or legal is not None:
+            return logits + self.no_empty
+        # The actor may choose the empty sequence, but noise may not, since it costs 20.
+        wants_empty = logits[:, :1].argmax(2, keepdim=True) == self.eos
+        return torch.where(wants_empty, logits, logits + self.no_empty)
+
+    def with_noise(self, logits: Tensor) -> Tensor:
+        """With Gumbel noise, their argmax is a sample from their softmax. GPS-D has none."""
+        if not self.args.use_gumbel:
+            return logits
+        gumbel_noise = -(-torch.rand_like(logits).log()).log()
+        return logits + gumbel_noise
 
     def tokens(self, obs: Tensor) -> Tensor:
         """[B, L]: the sequence A = PSD(Actor(s)), with EOS from the first EOS on."""
-        tokens = self.logits(obs).argmax(2)
+        tokens = self.with_noise(self.logits(obs)).argmax(2)
         ended = (tokens == self.eos).cumsum(1) > 0
         return tokens.masked_fill(ended, self.eos)
 
     def one_hot(self, obs: Tensor) -> Tensor:
         """[B, L, T]: the same tokens, with the gradient of a softmax (straight-through)."""
-        logits = self.logits(obs)
-        soft = (logits.mT / self.args.temperature).softmax(1).mT  # 3x faster than over dim 2
-        hard = F.one_hot(logits.argmax(2), self.eos + 1)
+        noisy = self.with_noise(self.logits(obs))
+        soft = (noisy.mT / self.args.temperature).softmax(1).mT  # 3x faster than over dim 2
+        hard = F.one_hot(noisy.argmax(2), self.eos + 1)
         return mask_after_eos(hard + (soft - soft.detach()))
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -324,8 +365,9 @@ class Critic(nn.Module):
             self.apply(kaiming_init)
 
     def forward(self, obs: Tensor, one_hot: Tensor) -> Tensor:
-        features = self.trunk(obs.float())
-        return self.mlp(torch.cat([features, one_hot.flatten(-2).float()], dim=-1)).squeeze(-1)
+        sequence = one_hot.flatten(1).float()
+        # This is self.mlp(torch.cat([self.trunk(obs.float()), sequence], dim=1)), but quicker.
+        return maze_env.quick_cnn(self.trunk, self.mlp, obs, sequence).squeeze(1)
 
 
 # --- The losses (3.3) ---
@@ -340,11 +382,11 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, args: Args) -> Tensor:
+def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, ceiling: float) -> Tensor:
     """y = R(A) + gamma^n Q_target(s', PSD(Actor_target(s'))), where A has n moves."""
     next_action = F.one_hot(target_policy.tokens(batch.next_obs), target_policy.eos + 1)
     target = batch.reward + batch.discount * target_critic(batch.next_obs, next_action)
-    return target.clamp(max=1) if args.clamp_targets else target
+    return target.clamp(max=ceiling)
 
 
 def critic_loss(batch: Batch, critic: Critic, target: Tensor, eos: int) -> tuple[Tensor, Tensor]:
@@ -361,7 +403,7 @@ def actor_loss(obs: Tensor, policy: Policy, critic: Critic) -> Tensor:
 # --- Replay of subsequences (3.4) ---
 
 
-class ReplayBuffer(maze_env.SavedColumns):
+class ReplayBuffer:
     """A ring of transitions, one tensor per field of `Batch`, on the training device."""
 
     def __init__(self, size: int, space: Space, action_shape: tuple, device: torch.device) -> None:
@@ -374,12 +416,14 @@ class ReplayBuffer(maze_env.SavedColumns):
         transitions = transitions[-self.size :]
         rows = (self.added + torch.arange(len(transitions), device=self.device)) % self.size
         for column, values in zip(self.columns, zip(*transitions), strict=True):
-            column[rows] = torch.from_numpy(np.array(values)).to(column)
+            column.index_copy_(0, rows, torch.from_numpy(np.array(values)).to(column))
         self.added += len(transitions)
 
-    def sample(self, batch_size: int) -> Batch:
+    def sample(self, batch_size: int, reward_unit: float = 1) -> Batch:
+        """The rewards are counted in `reward_unit`, which is 1 unless they are tiny or huge."""
         rows = torch.randint(min(self.added, self.size), (batch_size,), device=self.device)
-        return Batch(*(column.index_select(0, rows) for column in self.columns))
+        batch = Batch(*(column.index_select(0, rows) for column in self.columns))
+        return batch._replace(reward=batch.reward / reward_unit)
 
 
 def spans(length: int, args: Args) -> list[tuple[int, int]]:
@@ -424,36 +468,60 @@ def subsequences(
 # --- Acting ---
 
 
-@torch.inference_mode()
-def play_episode(
-    env: gymnasium.Env, policy: Policy, pool: list, epsilon: float, args: Args, device: torch.device
-) -> tuple[list[tuple], list[int]]:
-    """Return the episode's transitions, and the number of moves of each decision.
+def random_sequence(env: Any, pool: list[list[int]]) -> list[int]:
+    """One from the pool whose first move is legal."""
+    while True:
+        tokens = random.choice(pool)
+        if env.is_legal(tokens[0]):
+            return tokens
 
-    With probability `epsilon`, a sequence comes from the decoder's `pool` instead of the actor.
+
+def decide(
+    running: dict, policy: Policy, pool: list, epsilon: float, device: torch.device
+) -> dict[Any, list[int]]:
+    """For each running episode: the policy's sequence, or with probability `epsilon` the pool's."""
+    exploring = {env: random_sequence(env, pool) for env in running if random.random() < epsilon}
+    if len(exploring) == len(running):
+        return exploring
+    obs = torch.as_tensor(np.array(list(running.values())), device=device)
+    return dict(zip(running, policy.tokens(obs).tolist())) | exploring
+
+
+def follow(env: Any, obs: np.ndarray, moves: list[int]) -> tuple[list, list[float], bool, bool]:
+    """Make these moves, until the episode ends or the action mask forbids the next.
+
+    Return the states from `obs` on, the rewards, and whether it has terminated or been truncated.
     """
-    transitions, lengths = [], []
-    obs, _ = env.reset()
-    terminated = truncated = False
-    while not (terminated or truncated):
-        if random.random() < epsilon:
-            tokens = random.choice(pool)
-        else:
-            tokens = policy.tokens(torch.as_tensor(obs[None], device=device)).tolist()[0]
-        sequence = [token for token in tokens if token != policy.eos]
+    states, rewards = [obs], []
+    for made, move in enumerate(moves):
+        if made and not env.is_legal(move):
+            break
+        obs, reward, terminated, truncated, _ = env.step(move)
+        states.append(obs)
+        rewards.append(reward)
+        if terminated or truncated:
+            break
+    return states, rewards, terminated, truncated
 
-        states, rewards = [obs], []
-        # An action mask, if the environment has one, ends a plan before an illegal move.
-        for move in maze_env.while_legal(env, sequence or [FALLBACK_MOVE]):
-            obs, reward, terminated, truncated, _ = env.step(move)
-            states.append(obs)
-            rewards.append(reward)
-            if terminated or truncated:
-                break
-        if truncated and not terminated:  # a time limit cuts the plan
-            sequence = sequence[: len(rewards)]
-        transitions += subsequences(sequence, states, rewards, terminated, policy.eos, args)
-        lengths.append(len(rewards))
+
+@torch.inference_mode()
+def play_episodes(
+    envs: list, policy: Policy, pool: list, epsilon: float, args: Args, device: torch.device
+) -> tuple[list[tuple], list[int]]:
+    """One in each environment. Return their transitions, and the moves of each decision."""
+    transitions, lengths = [], []
+    running = {env: env.reset()[0] for env in envs}  # each with its latest observation
+    while running:
+        for env, tokens in decide(running, policy, pool, epsilon, device).items():
+            sequence = [token for token in tokens if token != policy.eos]
+            moves = sequence or [FALLBACK_MOVE]
+            states, rewards, terminated, truncated = follow(env, running.pop(env), moves)
+            if truncated and not terminated:  # a time limit cuts the plan
+                sequence = sequence[: len(rewards)]
+            transitions += subsequences(sequence, states, rewards, terminated, policy.eos, args)
+            lengths.append(len(rewards))
+            if not (terminated or truncated):
+                running[env] = states[-1]
     return transitions, lengths
 
 
@@ -467,115 +535,128 @@ def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
         target_weights.lerp_(weights, tau)
 
 
-def train(args: Args) -> maze_env.Result:
-    """One whole run. It returns what it writes to test.json."""
-    args = maze_env.resolve(args, make_env)  # checked, and with the run's length filled in
-    env = maze_env.discrete(make_env(args))  # its actions are numbered from 0
-    spaces = env.observation_space, env.action_space
-    if args.clamp_targets and maze_env.may_return_more_than_one(env):
-        args = maze_env.settled(args, clamp_targets=False)  # a resumed run keeps its own
-
+def set_up(args: Args, envs: list) -> torch.device:
+    """Seed everything, and choose the device."""
     random.seed(args.seed)
     np.random.seed(args.seed)
     torch.manual_seed(args.seed)
-    env.reset(seed=args.seed)
-    env.action_space.seed(args.seed)
+    for k, env in enumerate(envs):
+        env_seed = args.seed + 1_000_000 * k
+        env.reset(seed=env_seed)
+        env.action_space.seed(env_seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
-
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
-    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.check_buffer(args.buffer_size, args.batch_size, env.observation_space)
+    return torch.device("cuda" if args.cuda and maze_env.gpu_works() else "cpu")
 
-    # The decoder's file has its weights, its sizes (latent_size, sequence_length, decoder_width),
-    # and the pool: the simple sequences that it was trained on, which GPS also explores with.
-    decoder = maze_env.load_decoder(args, env)
-    args, pool = replace(args, **decoder.settings), decoder.pool
-    policy = Policy(args, *spaces).to(device)
-    decoder.load_into(policy.decoder)
-    critic = Critic(args, *spaces).to(device)
-    maze_env.speed_up_cnn(env, policy, critic)  # the same values, sooner, on a maze's image
-    target_policy, target_critic = copy.deepcopy((policy, critic))
 
-    graphs = args.cuda_graphs and device.type == "cuda"
-    adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True, "capturable": graphs}
-    actor_optimizer = torch.optim.Adam(policy.actor.parameters(), args.actor_learning_rate, **adam)
-    if args.actor_weight_decay is not None:
-        actor_optimizer.param_groups[0]["weight_decay"] = args.actor_weight_decay
+def epsilon_at(step: int, args: Args) -> float:
+    return args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
+
+
+def make_optimizers(policy: Policy, critic: Critic, args: Args, graphs: bool) -> tuple[Adam, Adam]:
+    """The actor's, which may train the decoder too, and the critic's."""
+    adam = partial(Adam, fused=True, capturable=graphs)
+    groups = [{"params": policy.actor.parameters(), "lr": args.actor_learning_rate}]
     if args.decoder_learning_rate:
-        group = {"params": policy.decoder.parameters(), "lr": args.decoder_learning_rate}
-        actor_optimizer.add_param_group(group)
-    actor_weights = [each for group in actor_optimizer.param_groups for each in group["params"]]
-    critic_optimizer = torch.optim.Adam(critic.parameters(), args.learning_rate, **adam)
-    buffer = ReplayBuffer(args.buffer_size, spaces[0], (args.sequence_length,), device)
-
-    def update_critic(batch: Batch) -> dict[str, Tensor]:
-        target = td_target(batch, target_policy, target_critic, args)
-        loss, q = critic_loss(batch, critic, target, policy.eos)
-        critic_optimizer.zero_grad()
-        loss.backward()
-        critic_optimizer.step()
-        return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
-
-    def update_actor(obs: Tensor) -> dict[str, Tensor]:
-        loss = actor_loss(obs, policy, critic)
-        actor_optimizer.zero_grad()
-        loss.backward(inputs=actor_weights)
-        actor_optimizer.step()
-        return {"actor_loss": loss.detach()}
-
-    if graphs:
-        update_critic, update_actor = maze_env.as_cuda_graphs(update_critic, update_actor)
-
-    name = "GPS" if args.use_gumbel else "GPS-D"
-    name += "-E2E" if args.decoder_learning_rate else ""
-    # It is the target network that is validated, kept and tested.
-    run = maze_env.Run(args, env, name, target_policy, make_env, SCRIPT, decoder)
-    step = run.resume(  # what a checkpoint holds
-        policy=policy,
-        critic=critic,
-        target_policy=target_policy,
-        target_critic=target_critic,
-        actor_optimizer=actor_optimizer,
-        critic_optimizer=critic_optimizer,
-        buffer=buffer,
+        groups.append({"params": policy.decoder.parameters(), "lr": args.decoder_learning_rate})
+    actor_decay = args.weight_decay if args.actor_weight_decay is None else args.actor_weight_decay
+    return (
+        adam(groups, weight_decay=actor_decay),
+        adam(critic.parameters(), args.learning_rate, weight_decay=args.weight_decay),
     )
-    writer = SummaryWriter(run.dir, purge_step=step + 1)
-    writer.add_text("args", str(args), step + 1)
-    losses: dict[str, Tensor] = {}
 
-    while step < run.total_timesteps:
-        epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
-        transitions, lengths = play_episode(env, policy, pool, epsilon, args, device)
-        buffer.add(transitions)
 
-        for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
-            step += 1
-            if step > args.learning_starts:
-                if step % args.train_frequency == 0:
-                    batch = buffer.sample(args.batch_size)
+def descend(optimizer: Adam, loss: Tensor) -> Tensor:
+    """One step down the gradient of `loss`, for this optimizer's weights alone."""
+    weights = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    optimizer.zero_grad()
+    loss.backward(inputs=[tensor for tensor in weights if tensor.requires_grad])
+    optimizer.step()
+    return loss.detach()
+
+
+def train(args: Args, on_validation: Callable | None = None) -> dict[str, Any]:
+    """One whole run. It returns what it writes to test.json.
+
+    `on_validation(step, scores)` is called after each validation, and may return True to stop.
+    """
+    # A Run checks the flags and makes the environments. Later it scores and saves the agent.
+    with maze_env.Run(args, make_env, SCRIPT, on_validation) as run:
+        args, envs = run.args, run.envs  # the run's length is now filled in
+        spaces = envs[0].observation_space, envs[0].action_space
+        device = set_up(args, envs)
+        run.check_buffer(args.buffer_size, args.batch_size, device)
+        ceiling = run.highest_return if args.clamp_targets else math.inf  # 1 on a maze
+
+        # The decoder's file has its weights, its sizes, and the pool: the simple sequences that it
+        # was trained on, which GPS also explores with.
+        decoder = maze_env.load_decoder(args, envs[0].action_space)
+        args, pool = replace(args, **decoder.sizes), decoder.pool
+        policy = Policy(args, *spaces).to(device)
+        decoder.load_into(policy.decoder)
+        critic = Critic(args, *spaces).to(device)
+        target_policy, target_critic = copy.deepcopy((policy, critic))
+        graphs = args.cuda_graphs and device.type == "cuda"
+        actor_optimizer, critic_optimizer = make_optimizers(policy, critic, args, graphs)
+        buffer = ReplayBuffer(args.buffer_size, spaces[0], (args.sequence_length,), device)
+
+        def update_critic(batch: Batch) -> dict[str, Tensor]:
+            target = td_target(batch, target_policy, target_critic, ceiling)
+            loss, q = critic_loss(batch, critic, target, policy.eos)
+            return {"td_loss": descend(critic_optimizer, loss), "q_values": q.detach().mean()}
+
+        def update_actor(obs: Tensor) -> dict[str, Tensor]:
+            return {"actor_loss": descend(actor_optimizer, actor_loss(obs, policy, critic))}
+
+        if graphs:
+            from tensordict.nn import CudaGraphModule
+
+            update_critic, update_actor = map(CudaGraphModule, (update_critic, update_actor))
+
+        # A checkpoint holds these parts. `start` restores them if --run-dir has a run, and gives
+        # the networks the weights of --weights-from. It is the target network that is scored.
+        parts = dict(
+            policy=policy,
+            critic=critic,
+            target_policy=target_policy,
+            target_critic=target_critic,
+            actor_optimizer=actor_optimizer,
+            critic_optimizer=critic_optimizer,
+            buffer=buffer,
+        )
+        name = "GPS" if args.use_gumbel else "GPS-D"
+        name += "-E2E" if args.decoder_learning_rate else ""
+        step = run.start(args, name, target_policy, parts, decoder)
+        losses: dict[str, Tensor] = {}
+
+        while step < run.total_timesteps and not run.stopped:
+            epsilon = epsilon_at(step, args)
+            transitions, lengths = play_episodes(envs, policy, pool, epsilon, args, device)
+            buffer.add(transitions)
+
+            for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
+                step += 1
+                is_learning = step > args.learning_starts
+                if is_learning and step % args.train_frequency == 0:
+                    batch = buffer.sample(args.batch_size, run.reward_unit)
                     losses |= update_critic(batch)
                     if step % (args.train_frequency * args.policy_frequency) == 0:
                         losses |= update_actor(batch.obs)
-                if step % args.target_network_frequency == 0:
+                if is_learning and step % args.target_network_frequency == 0:
                     soft_update(target_critic, critic, args.tau)
-                if step % args.actor_target_network_frequency == 0:
+                if is_learning and step % args.actor_target_network_frequency == 0:
                     soft_update(target_policy.actor, policy.actor, args.tau)
                     if args.decoder_learning_rate:
                         soft_update(target_policy.decoder, policy.decoder, args.tau)
-            if step % 1000 == 0:
-                run.log_episodes(step, lengths, writer)  # returns, lengths and speed
-                writer.add_scalar("charts/epsilon", epsilon, step)
-                for name, loss in losses.items():
-                    writer.add_scalar(f"losses/{name}", loss.item(), step)
-                if losses:  # near 0, the actor has collapsed to one proto-sequence
-                    spread = policy.actor(batch.obs).std(0, correction=0).mean().item()
-                    writer.add_scalar("plans/proto_spread", spread, step)
-        run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
+                if step % 1000 == 0:
+                    run.log(step, epsilon, lengths, losses)  # to TensorBoard, by `run.writer`
+                    if losses:  # near 0, the actor has collapsed to one proto-sequence
+                        spread = policy.actor(batch.obs).std(0, correction=0).mean().item()
+                        run.writer.add_scalar("plans/proto_spread", spread, step)
+            run.score_and_save(step, losses)  # when due: validate, keep the best, save
 
-    result = run.finish(step, writer)
-    env.close()
-    return result
+        return run.finish(step)  # test the kept policy
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -8,6 +8,7 @@ last column that is 1 after its end. docs/continuous.md explains it.
 
 import copy
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +19,7 @@ import torch.nn.functional as F
 import tyro
 from gymnasium.spaces import Space
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
+from torch.optim import Adam
 
 import maze_env
 from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size
@@ -30,18 +31,26 @@ SCRIPT = globals().get("__file__")  # a notebook has none
 
 @dataclass
 class Args(maze_env.EnvArgs):
-    """Train GPS on an environment whose actions are a bounded Box."""
+    """Train GPS where the actions are a bounded Box. The defaults are the preset `control`."""
 
     env_id: str = "Pendulum-v1"
     """a Gymnasium id"""
     preset: Literal["control", "mujoco"] = "control"
     """`mujoco` on MuJoCo's tasks, which is slower and learns harder ones; else `control`"""
+    seed: Natural = 1
+    """seed of the training"""
+    total_timesteps: Count | None = 100_000
+    """moves to train for"""
+    num_envs: Length | None = None
+    """episodes that are played side by side; if None, 1"""
+    cuda: bool = True
+    """train on CUDA if there is a device"""
     val_frequency: Count = 10_000
     """moves between two validations"""
     val_size: Count = 20
     """validation episodes"""
-    test_size: Count = 100
-    """test episodes"""
+    test_size: Natural = 100
+    """test episodes, or 0 for no test"""
     normalize_moves: Natural = 0
     """scale observations by their mean and spread in this many first moves; 0 leaves them"""
 
@@ -53,7 +62,7 @@ class Args(maze_env.EnvArgs):
     """of a decision, in what a random move loses: the higher, the longer the sequences"""
     effort_penalty: NonNegative = 0.2
     """what the actor pays for the mean square of its actions, in the same unit"""
-    single_moves: bool = False
+    single_moves: bool = True
     """let the TD target cut a sequence to its first move, where that is worth more"""
     one_move: bool = False
     """to compare with: decide at every move, and use sequences only to explore"""
@@ -98,9 +107,11 @@ class Args(maze_env.EnvArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "control": dict(total_timesteps=100_000, single_moves=True),
+    "control": {},
     "mujoco": dict(
+        total_timesteps=300_000,
         normalize_moves=5000,
+        single_moves=False,
         sequence_length=4,
         effort_penalty=0.6,
         twin_critics=True,
@@ -150,13 +161,25 @@ def make_env(args: Args) -> gymnasium.Env:
 # --- The networks (3.1 to 3.3) ---
 
 
-def make_trunk(space: Space) -> tuple[nn.Module, int]:
+class PhotoCNN(nn.Sequential):
+    """Its layers see a photo's bytes as 0 to 1."""
+
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__(*layers)
+        self.scale = nn.Buffer(torch.tensor(1 / 255))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return super().forward(obs * self.scale)
+
+
+def make_trunk(space: Any) -> tuple[nn.Module, int]:
     """The CNN of B.1.1 for an image, nothing for a vector; and the number of its features."""
     example = torch.as_tensor(space.sample()).float()[None]
     if example.ndim != 4:
         return nn.Flatten(), example.numel()
-    stride = maze_env.conv_stride(space)  # 1, unless the image has many pixels
-    cnn = nn.Sequential(
+    is_grid = space.dtype == np.uint8 and space.high.max() < 255  # there every cell counts
+    stride = 1 if is_grid or min(space.shape[1:]) < 32 else 2
+    layers = [
         nn.Conv2d(example.shape[1], 16, 2, stride),
         nn.ReLU(),
         nn.Conv2d(16, 32, 2, stride),
@@ -164,8 +187,9 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
         nn.Conv2d(32, 64, 2, stride),
         nn.ReLU(),
         nn.Flatten(),
-    )
-    return maze_env.scale_pixels(cnn, space), cnn(example).numel()  # a photo is seen as 0 to 1
+    ]
+    cnn = PhotoCNN(*layers) if maze_env.is_photo(space) else nn.Sequential(*layers)
+    return cnn, cnn(example).numel()
 
 
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
@@ -217,7 +241,7 @@ def train_decoder(policy: "Policy", pool: Tensor, steps: int) -> None:
     size = policy.latent_size
     encoder = make_mlp(pool[0].numel(), 4 * size, 4 * size, 2 * size, norm=True).to(pool.device)
     weights = [*encoder.parameters(), *policy.decoder.requires_grad_(True).parameters()]
-    optimizer = torch.optim.Adam(weights, 3e-3, fused=True)
+    optimizer = Adam(weights, 3e-3, fused=True)
     for _ in range(steps):
         batch = pool[torch.randint(len(pool), (128,), device=pool.device)]
         actions, ended = batch[:, :, :-1], batch[:, :, -1:]
@@ -354,7 +378,7 @@ def actor_loss(obs: Tensor, policy: Policy, critic: nn.Module, args: Args) -> Te
 # --- Replay of subsequences (3.4) ---
 
 
-class ReplayBuffer(maze_env.SavedColumns):
+class ReplayBuffer:
     """A ring of transitions, one tensor per field of `Batch`, on the training device."""
 
     def __init__(self, size: int, space: Space, action_shape: tuple, device: torch.device) -> None:
@@ -367,12 +391,14 @@ class ReplayBuffer(maze_env.SavedColumns):
         transitions = transitions[-self.size :]
         rows = (self.added + torch.arange(len(transitions), device=self.device)) % self.size
         for column, values in zip(self.columns, zip(*transitions), strict=True):
-            column[rows] = torch.from_numpy(np.array(values)).to(column)
+            column.index_copy_(0, rows, torch.from_numpy(np.array(values)).to(column))
         self.added += len(transitions)
 
-    def sample(self, batch_size: int) -> Batch:
+    def sample(self, batch_size: int, reward_unit: float = 1) -> Batch:
+        """The rewards are counted in `reward_unit`, which is 1 unless they are tiny or huge."""
         rows = torch.randint(min(self.added, self.size), (batch_size,), device=self.device)
-        return Batch(*(column.index_select(0, rows) for column in self.columns))
+        batch = Batch(*(column.index_select(0, rows) for column in self.columns))
+        return batch._replace(reward=batch.reward / reward_unit)
 
 
 def spans(length: int, args: Args) -> list[tuple[int, int]]:
@@ -407,32 +433,42 @@ def subsequences(
 # --- Acting ---
 
 
-@torch.inference_mode()
-def play_episode(
-    env: Any, policy: Policy, pool: Tensor, epsilon: float, args: Args, device: torch.device
-) -> tuple[list[tuple], list[int]]:
-    """Return the episode's transitions, and the number of moves of each decision."""
-    transitions, lengths = [], []
-    obs, _ = env.reset()
-    terminated = truncated = False
-    while not (terminated or truncated):
-        if random.random() < epsilon:
-            rows = pool[random.randrange(len(pool))].numpy()
-        else:
-            rows = policy.sequences(torch.as_tensor(obs[None], device=device))[0].cpu().numpy()
-            rows[:, :-1] += args.exploration_noise * np.random.randn(rows.shape[1] - 1)
-        ended = rows[:, -1] > 0.5
-        sequence = rows[~ended, :-1].clip(-1, 1)
+def decide(
+    running: dict, policy: Policy, pool: Tensor, epsilon: float, args: Args, device: torch.device
+) -> dict[Any, np.ndarray]:
+    """For each running episode: the policy's sequence, or with probability `epsilon` the pool's."""
+    exploring = {env: random.choice(pool).numpy() for env in running if random.random() < epsilon}
+    if len(exploring) == len(running):
+        return exploring
+    obs = torch.as_tensor(np.array(list(running.values())), device=device)
+    sequences = policy.sequences(obs).cpu().numpy()
+    actions = sequences[:, :, :-1]
+    actions += args.exploration_noise * np.random.randn(len(actions), 1, actions.shape[2])
+    return dict(zip(running, sequences)) | exploring
 
-        states, rewards = [obs], []
-        for move in sequence:
-            obs, reward, terminated, truncated, _ = env.step(move)
-            states.append(obs)
-            rewards.append(reward)
-            if terminated or truncated:
-                break
-        transitions += subsequences(sequence, states, rewards, terminated, args)
-        lengths.append(len(rewards))
+
+@torch.inference_mode()
+def play_episodes(
+    envs: list, policy: Policy, pool: Tensor, epsilon: float, args: Args, device: torch.device
+) -> tuple[list[tuple], list[int]]:
+    """One in each environment. Return their transitions, and the moves of each decision."""
+    transitions, lengths = [], []
+    running = {env: env.reset()[0] for env in envs}  # each with its latest observation
+    while running:
+        for env, rows in decide(running, policy, pool, epsilon, args, device).items():
+            ended = rows[:, -1] > 0.5
+            sequence = rows[~ended, :-1].clip(-1, 1)
+            states, rewards = [running.pop(env)], []
+            for move in sequence:
+                obs, reward, terminated, truncated, _ = env.step(move)
+                states.append(obs)
+                rewards.append(reward)
+                if terminated or truncated:
+                    break
+            transitions += subsequences(sequence, states, rewards, terminated, args)
+            lengths.append(len(rewards))
+            if not (terminated or truncated):
+                running[env] = obs
     return transitions, lengths
 
 
@@ -446,93 +482,99 @@ def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
         target_weights.lerp_(weights, tau)
 
 
-def train(args: Args) -> maze_env.Result:
-    """One whole run. It returns what it writes to test.json."""
-    args = maze_env.resolve(args, make_env)  # checked, and with the run's length filled in
-    env = maze_env.continuous(make_env(args))  # its actions are vectors within ±1
-    spaces = env.observation_space, env.action_space
-
+def set_up(args: Args, envs: list) -> torch.device:
+    """Seed everything, and choose the device."""
     random.seed(args.seed)
     np.random.seed(args.seed)
     torch.manual_seed(args.seed)
-    env.reset(seed=args.seed)
-    env.action_space.seed(args.seed)
+    for k, env in enumerate(envs):
+        env_seed = args.seed + 1_000_000 * k
+        env.reset(seed=env_seed)
+        env.action_space.seed(env_seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
-
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
-    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.check_buffer(args.buffer_size, args.batch_size, env.observation_space)
+    return torch.device("cuda" if args.cuda and maze_env.gpu_works() else "cpu")
 
-    pool = make_pool(20_000, args.sequence_length, env.action_space.shape[0])
-    policy = Policy(args, *spaces).to(device)
-    critic = (TwinCritic if args.twin_critics else Critic)(args, *spaces).to(device)
-    train_decoder(policy, pool.to(device), args.decoder_steps)
-    target_policy, target_critic = copy.deepcopy((policy, critic))
 
-    actor_weights = list(policy.actor.parameters())
-    actor_optimizer = torch.optim.Adam(actor_weights, args.actor_learning_rate, fused=True)
-    critic_optimizer = torch.optim.Adam(critic.parameters(), args.learning_rate, fused=True)
-    buffer = ReplayBuffer(args.buffer_size, spaces[0], pool.shape[1:], device)
+def epsilon_at(step: int, args: Args) -> float:
+    return args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
 
-    def update_critic(batch: Batch) -> dict[str, Tensor]:
-        target = td_target(batch, target_policy, target_critic, args)
-        loss, q = critic_loss(batch, critic, target)
-        critic_optimizer.zero_grad()
-        loss.backward()
-        critic_optimizer.step()
-        return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
-    def update_actor(obs: Tensor) -> dict[str, Tensor]:
-        loss = actor_loss(obs, policy, critic, args)
-        actor_optimizer.zero_grad()
-        loss.backward(inputs=actor_weights)
-        actor_optimizer.step()
-        return {"actor_loss": loss.detach()}
+def descend(optimizer: Adam, loss: Tensor) -> Tensor:
+    """One step down the gradient of `loss`, for this optimizer's weights alone."""
+    weights = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    optimizer.zero_grad()
+    loss.backward(inputs=[tensor for tensor in weights if tensor.requires_grad])
+    optimizer.step()
+    return loss.detach()
 
-    name = "GPS-C1" if args.one_move else "GPS-C"
-    # It is the target network that is validated, kept and tested.
-    run = maze_env.Run(args, env, name, target_policy, make_env, SCRIPT)
-    step = run.resume(  # what a checkpoint holds
-        policy=policy,
-        critic=critic,
-        target_policy=target_policy,
-        target_critic=target_critic,
-        actor_optimizer=actor_optimizer,
-        critic_optimizer=critic_optimizer,
-        buffer=buffer,
-    )
-    writer = SummaryWriter(run.dir, purge_step=step + 1)
-    writer.add_text("args", str(args), step + 1)
-    losses: dict[str, Tensor] = {}
 
-    while step < run.total_timesteps:
-        epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
-        transitions, lengths = play_episode(env, policy, pool, epsilon, args, device)
-        buffer.add(transitions)
+def train(args: Args, on_validation: Callable | None = None) -> dict[str, Any]:
+    """One whole run. It returns what it writes to test.json.
 
-        for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
-            step += 1
-            if step > args.learning_starts:
-                if step % args.train_frequency == 0:
-                    batch = buffer.sample(args.batch_size)
+    `on_validation(step, scores)` is called after each validation, and may return True to stop.
+    """
+    # A Run checks the flags and makes the environments. Later it scores and saves the agent.
+    with maze_env.Run(args, make_env, SCRIPT, on_validation, continuous=True) as run:
+        args, envs = run.args, run.envs  # the run's length is now filled in
+        spaces = envs[0].observation_space, envs[0].action_space
+        device = set_up(args, envs)
+        run.check_buffer(args.buffer_size, args.batch_size, device)
+
+        pool = make_pool(20_000, args.sequence_length, spaces[1].shape[0])
+        policy = Policy(args, *spaces).to(device)
+        critic = (TwinCritic if args.twin_critics else Critic)(args, *spaces).to(device)
+        train_decoder(policy, pool.to(device), args.decoder_steps)
+        target_policy, target_critic = copy.deepcopy((policy, critic))
+        actor_optimizer = Adam(policy.actor.parameters(), args.actor_learning_rate, fused=True)
+        critic_optimizer = Adam(critic.parameters(), args.learning_rate, fused=True)
+        buffer = ReplayBuffer(args.buffer_size, spaces[0], pool.shape[1:], device)
+
+        def update_critic(batch: Batch) -> dict[str, Tensor]:
+            target = td_target(batch, target_policy, target_critic, args)
+            loss, q = critic_loss(batch, critic, target)
+            return {"td_loss": descend(critic_optimizer, loss), "q_values": q.detach().mean()}
+
+        def update_actor(obs: Tensor) -> dict[str, Tensor]:
+            return {"actor_loss": descend(actor_optimizer, actor_loss(obs, policy, critic, args))}
+
+        # A checkpoint holds these parts. `start` restores them if --run-dir has a run, and gives
+        # the networks the weights of --weights-from. It is the target network that is scored.
+        parts = dict(
+            policy=policy,
+            critic=critic,
+            target_policy=target_policy,
+            target_critic=target_critic,
+            actor_optimizer=actor_optimizer,
+            critic_optimizer=critic_optimizer,
+            buffer=buffer,
+        )
+        step = run.start(args, "GPS-C1" if args.one_move else "GPS-C", target_policy, parts)
+        losses: dict[str, Tensor] = {}
+
+        while step < run.total_timesteps and not run.stopped:
+            epsilon = epsilon_at(step, args)
+            transitions, lengths = play_episodes(envs, policy, pool, epsilon, args, device)
+            buffer.add(transitions)
+
+            for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
+                step += 1
+                is_learning = step > args.learning_starts
+                if is_learning and step % args.train_frequency == 0:
+                    batch = buffer.sample(args.batch_size, run.reward_unit)
                     losses |= update_critic(batch)
                     if step % (args.train_frequency * args.policy_frequency) == 0:
                         losses |= update_actor(batch.obs)
-                if step % args.target_network_frequency == 0:
+                if is_learning and step % args.target_network_frequency == 0:
                     soft_update(target_critic, critic, args.tau)
-                if step % args.actor_target_network_frequency == 0:
+                if is_learning and step % args.actor_target_network_frequency == 0:
                     soft_update(target_policy.actor, policy.actor, args.tau)
-            if step % 1000 == 0:
-                run.log_episodes(step, lengths, writer)  # returns, lengths and speed
-                writer.add_scalar("charts/epsilon", epsilon, step)
-                for name, loss in losses.items():
-                    writer.add_scalar(f"losses/{name}", loss.item(), step)
-        run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
+                if step % 1000 == 0:
+                    run.log(step, epsilon, lengths, losses)  # to TensorBoard, by `run.writer`
+            run.score_and_save(step, losses)  # when due: validate, keep the best, save
 
-    result = run.finish(step, writer)
-    env.close()
-    return result
+        return run.finish(step)  # test the kept policy
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -1,8 +1,8 @@
-"""GPS+ with hindsight goals: most of each batch is aimed at other goals than its episode had.
+"""GPS with hindsight goals: most of each batch is aimed at other goals than its episode had.
 
 Visited cells become goals, and some of them are test goals, so this is not the paper's protocol.
 Section numbers are those of the paper that gps.py cites; docs/scripts.md explains the additions.
-Of GPS+ it has the pick and the decision cost, which `relabel` takes off the rewards it rebuilds.
+Beyond gps.py, the critic also picks among several samples, and each decision has a cost.
 
 The actor turns an observation into an embedding, a frozen decoder turns that into a sequence of
 moves, and the critic values the whole sequence. B is the batch, L the longest sequence, and the T
@@ -10,8 +10,11 @@ tokens are the moves and EOS, the end of a sequence.
 """
 
 import copy
+import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import gymnasium
@@ -20,7 +23,7 @@ import torch
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
+from torch.optim import Adam
 
 import maze_env
 from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size
@@ -31,12 +34,20 @@ SCRIPT = globals().get("__file__")  # a notebook has none
 
 
 @dataclass
-class Args(maze_env.MazeArgs, maze_env.DecoderArgs):
+class Args(maze_env.MazeArgs):
     """Train GPS with hindsight goals on a maze."""
 
     env_id: str = "16x16_corridors"
     """a built-in maze, or the path of a map file"""
     preset: tyro.conf.Suppress[Literal["fast"]] = "fast"
+    seed: Natural = 1
+    """seed of the training; the tasks never depend on it"""
+    total_timesteps: Count | None = None
+    """moves to train for; if None, the maze decides"""
+    num_envs: Length | None = None
+    """episodes that are played side by side; if None, 16"""
+    cuda: bool = True
+    """train on CUDA if there is a device"""
     observation: tyro.conf.Suppress[Literal["compact"]] = "compact"
     val_size: Count = 500
     """validation tasks; 100 cannot tell policies apart that solve nearly all"""
@@ -53,6 +64,12 @@ class Args(maze_env.MazeArgs, maze_env.DecoderArgs):
     """sampled sequences per decision, of which the critic picks one"""
     decision_cost: NonNegative = 0.03
     """subtracted from the reward of each replayed sequence, so that long ones pay"""
+    sequence_length: Length = 10
+    """the most moves in a sequence, where no decoder is given"""
+    decoder_path: str | None = None
+    """a file from gps_pretrain_decoder.py; if None, the usual one for these actions"""
+    latent_size: tyro.conf.Suppress[int] = 16  # no flag: the decoder's file states it
+    decoder_width: tyro.conf.Suppress[int] = 16  # and this
     actor_layers: tuple[Size, ...] = (128, 128)
     """the actor's hidden layers"""
     critic_layers: tuple[Size, ...] = (256, 256, 128)
@@ -167,30 +184,32 @@ class Policy(nn.Module):
         self.no_empty = nn.Buffer(torch.zeros(shape))
         self.no_empty[0, self.eos] = -1e9  # added to the logits, it rules out EOS as first token
 
-    def logits(self, obs: Tensor, samples: int = 1) -> Tensor:
-        """[B * samples, L, T]. With Gumbel noise, their argmax is a sample from their softmax."""
-        logits = self.decoder(self.actor(obs)) * self.args.logit_scale + self.no_empty
-        if self.args.use_gumbel:
-            logits = logits[:, None].expand(-1, samples, -1, -1).flatten(0, 1)
-            gumbel_noise = -(-torch.rand_like(logits).log()).log()
-            logits = logits + gumbel_noise
-        return logits
+    def logits(self, obs: Tensor) -> Tensor:
+        """[B, L, T]. Their softmax is the chance of each token at each position."""
+        return self.decoder(self.actor(obs)) * self.args.logit_scale + self.no_empty
+
+    def with_noise(self, logits: Tensor) -> Tensor:
+        """With Gumbel noise, their argmax is a sample from their softmax. GPS-D has none."""
+        if not self.args.use_gumbel:
+            return logits
+        gumbel_noise = -(-torch.rand_like(logits).log()).log()
+        return logits + gumbel_noise
 
     def tokens(self, obs: Tensor, samples: int = 1) -> Tensor:
         """[B * samples, L]: the sequence A = PSD(Actor(s)), with EOS from the first EOS on."""
-        tokens = self.logits(obs, samples).argmax(2)
+        tokens = self.with_noise(self.logits(obs).repeat_interleave(samples, 0)).argmax(2)
         ended = (tokens == self.eos).cumsum(1) > 0
         return tokens.masked_fill(ended, self.eos)
 
     def one_hot(self, obs: Tensor) -> Tensor:
         """[B, L, T]: the same tokens, with the gradient of a softmax (straight-through)."""
-        logits = self.logits(obs)
-        soft = (logits.mT / self.args.temperature).softmax(1).mT  # 3x faster than over dim 2
-        hard = F.one_hot(logits.argmax(2), self.eos + 1)
+        noisy = self.with_noise(self.logits(obs))
+        soft = (noisy.mT / self.args.temperature).softmax(1).mT  # 3x faster than over dim 2
+        hard = F.one_hot(noisy.argmax(2), self.eos + 1)
         return mask_after_eos(hard + (soft - soft.detach()))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """[B, L]: gps_plus.py's `choose`, without single moves, length bonus and noise."""
+        """[B, L]: of several samples, the one that the critic values most."""
         tokens = self.tokens(obs, self.args.num_samples).unflatten(0, (len(obs), -1))  # [B, N, L]
         values = self.critic(obs, F.one_hot(tokens, self.eos + 1))
         best = values.argmax(1)
@@ -223,11 +242,11 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, args: Args) -> Tensor:
+def td_target(batch: Batch, target_policy: Policy, target_critic: Critic, ceiling: float) -> Tensor:
     """y = R(A) + gamma^n Q_target(s', PSD(Actor_target(s'))), where A has n moves."""
     next_action = F.one_hot(target_policy.tokens(batch.next_obs), target_policy.eos + 1)
     target = batch.reward + batch.discount * target_critic(batch.next_obs, next_action)
-    return target.clamp(max=1) if args.clamp_targets else target
+    return target.clamp(max=ceiling)
 
 
 def critic_loss(batch: Batch, critic: Critic, target: Tensor, eos: int) -> tuple[Tensor, Tensor]:
@@ -265,15 +284,6 @@ class ReplayBuffer:
     def sample(self, batch_size: int) -> list[np.ndarray]:
         rows = np.random.randint(min(self.added, self.size), size=batch_size)
         return [column[rows] for column in self.columns]
-
-    def state_dict(self) -> dict[str, Any]:
-        columns = [torch.tensor(x[: self.added]) for x in self.columns]
-        return {"added": self.added, "columns": columns, "visited": torch.tensor(self.visited)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.added, self.visited = state["added"], state["visited"].numpy()
-        for column, saved in zip(self.columns, state["columns"], strict=True):
-            column[: len(saved)] = saved.numpy()
 
 
 def relabel(
@@ -363,33 +373,50 @@ def subsequences(
 # --- Acting ---
 
 
-@torch.inference_mode()
-def play_episode(
-    env: gymnasium.Env, policy: Policy, pool: list, epsilon: float, args: Args, device: torch.device
-) -> tuple[list[tuple], list[int]]:
-    """Return the episode's transitions, and the number of moves of each decision."""
-    moves, lengths = [], []
-    obs, info = env.reset()
-    cells = [info["cell"]]
-    terminated = truncated = False
-    while not (terminated or truncated):
-        if random.random() < epsilon:
-            tokens = random.choice(pool)
-        else:
-            tokens = policy(torch.as_tensor(obs[None], device=device)).tolist()[0]
-        sequence = [token for token in tokens if token != policy.eos]
+def decide(
+    running: dict, policy: Policy, pool: list, epsilon: float, device: torch.device
+) -> dict[Any, list[int]]:
+    """For each running episode: the policy's sequence, or with probability `epsilon` the pool's."""
+    exploring = {env: random.choice(pool) for env in running if random.random() < epsilon}
+    if len(exploring) == len(running):
+        return exploring
+    obs = torch.as_tensor(np.array(list(running.values())), device=device)
+    return dict(zip(running, policy(obs).tolist())) | exploring
 
-        lengths.append(0)
-        for move in sequence:
-            obs, _, terminated, truncated, info = env.step(move)
-            cells.append(info["cell"])
-            moves.append(move)
-            lengths[-1] += 1
+
+@torch.inference_mode()
+def play_episodes(
+    envs: list, policy: Policy, pool: list, epsilon: float, args: Args, device: torch.device
+) -> tuple[list[tuple], list[int]]:
+    """One in each environment. Return their transitions, and the moves of each decision."""
+    transitions, lengths, running, episodes = [], [], {}, {}
+    for env in envs:
+        running[env], info = env.reset()  # its latest observation
+        episodes[env] = (
+            [info["cell"]],
+            list[int](),
+            list[int](),
+        )  # its cells, moves and plans' lengths
+    while running:
+        for env, tokens in decide(running, policy, pool, epsilon, device).items():
+            sequence = [token for token in tokens if token != policy.eos]
+            cells, moves, planned = episodes[env]
+            made = 0
+            for move in sequence:
+                running[env], _, terminated, truncated, info = env.step(move)
+                cells.append(info["cell"])
+                made += 1
+                if terminated or truncated:
+                    break
+            if truncated and not terminated:  # a time limit cuts the plan
+                sequence = sequence[:made]
+            moves += sequence
+            planned.append(len(sequence))
+            lengths.append(made)
             if terminated or truncated:
-                break
-    rest = sequence[lengths[-1] :] if terminated else []  # the time limit cuts a plan short
-    planned = [*lengths[:-1], lengths[-1] + len(rest)]
-    return subsequences(cells, moves + rest, planned, info["goal"], policy.eos, args), lengths
+                del running[env]
+                transitions += subsequences(cells, moves, planned, info["goal"], policy.eos, args)
+    return transitions, lengths
 
 
 # --- Training ---
@@ -402,100 +429,109 @@ def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
         target_weights.lerp_(weights, tau)
 
 
-def train(args: Args) -> maze_env.Result:
-    """One whole run. It returns what it writes to test.json."""
-    args = maze_env.resolve(args, make_env)  # checked, and with the run's length filled in
-    if args.future_share + args.random_share > 1:
-        raise maze_env.UserError("--future-share and --random-share add up to more than 1")
-    env = maze_env.discrete(make_env(args))  # its actions are numbered from 0
-    spaces, maze = (env.observation_space, env.action_space), maze_env.bare_maze(env)
-
+def set_up(args: Args, envs: list) -> torch.device:
+    """Seed everything, and choose the device."""
     random.seed(args.seed)
     np.random.seed(args.seed)
     torch.manual_seed(args.seed)
-    env.reset(seed=args.seed)
-    env.action_space.seed(args.seed)
+    for k, env in enumerate(envs):
+        env_seed = args.seed + 1_000_000 * k
+        env.reset(seed=env_seed)
+        env.action_space.seed(env_seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
-
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
-    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.check_buffer(args.buffer_size, args.batch_size, env.observation_space, buffers=0)
+    return torch.device("cuda" if args.cuda and maze_env.gpu_works() else "cpu")
 
-    # The decoder's file has its weights, its sizes (latent_size, sequence_length, decoder_width),
-    # and the pool: the simple sequences that it was trained on, which GPS also explores with.
-    decoder = maze_env.load_decoder(args, env)
-    args, pool = replace(args, **decoder.settings), decoder.pool
-    policy = Policy(args, *spaces).to(device)
-    decoder.load_into(policy.decoder)
-    target_policy = copy.deepcopy(policy)
-    critic, target_critic = policy.critic, target_policy.critic
 
-    adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
-    actor_weights = list(policy.actor.parameters())
-    actor_optimizer = torch.optim.Adam(actor_weights, args.actor_learning_rate, **adam)
-    critic_optimizer = torch.optim.Adam(critic.parameters(), args.learning_rate, **adam)
-    buffer = ReplayBuffer(args.buffer_size, args.sequence_length)
+def epsilon_at(step: int, args: Args) -> float:
+    return args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
 
-    def update_critic(batch: Batch) -> dict[str, Tensor]:
-        target = td_target(batch, target_policy, target_critic, args)
-        loss, q = critic_loss(batch, critic, target, policy.eos)
-        critic_optimizer.zero_grad()
-        loss.backward()
-        critic_optimizer.step()
-        return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
 
-    def update_actor(obs: Tensor) -> dict[str, Tensor]:
-        loss = actor_loss(obs, policy, critic)
-        actor_optimizer.zero_grad()
-        loss.backward(inputs=actor_weights)
-        actor_optimizer.step()
-        return {"actor_loss": loss.detach()}
+def descend(optimizer: Adam, loss: Tensor) -> Tensor:
+    """One step down the gradient of `loss`, for this optimizer's weights alone."""
+    weights = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+    optimizer.zero_grad()
+    loss.backward(inputs=[tensor for tensor in weights if tensor.requires_grad])
+    optimizer.step()
+    return loss.detach()
 
-    name = "GPS-HER" if args.use_gumbel else "GPS-D-HER"
-    # It is the target network that is validated, kept and tested.
-    run = maze_env.Run(args, env, name, target_policy, make_env, SCRIPT, decoder)
-    step = run.resume(  # what a checkpoint holds
-        policy=policy,
-        target_policy=target_policy,
-        actor_optimizer=actor_optimizer,
-        critic_optimizer=critic_optimizer,
-        buffer=buffer,
-    )
-    writer = SummaryWriter(run.dir, purge_step=step + 1)
-    writer.add_text("args", str(args), step + 1)
-    losses: dict[str, Tensor] = {}
 
-    while step < run.total_timesteps:
-        epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
-        transitions, lengths = play_episode(env, policy, pool, epsilon, args, device)
-        buffer.add(transitions)
-        decay = 1 - 0.9 * min(1, step / args.decay_steps)
-        actor_optimizer.param_groups[0]["lr"] = decay * args.actor_learning_rate
-        critic_optimizer.param_groups[0]["lr"] = decay * args.learning_rate
+def train(args: Args, on_validation: Callable | None = None) -> dict[str, Any]:
+    """One whole run. It returns what it writes to test.json.
 
-        for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
-            step += 1
-            if step > args.learning_starts:
-                if step % args.train_frequency == 0:
+    `on_validation(step, scores)` is called after each validation, and may return True to stop.
+    """
+    if args.future_share + args.random_share > 1:
+        raise maze_env.UserError("--future-share and --random-share add up to more than 1")
+    # A Run checks the flags and makes the environments. Later it scores and saves the agent.
+    with maze_env.Run(args, make_env, SCRIPT, on_validation) as run:
+        args, envs = run.args, run.envs  # the run's length is now filled in
+        spaces = envs[0].observation_space, envs[0].action_space
+        device = set_up(args, envs)
+        run.check_buffer(args.buffer_size, args.batch_size, device, buffers=0)
+        ceiling = run.highest_return if args.clamp_targets else math.inf  # 1 on a maze
+        maze = maze_env.bare_maze(envs[0])  # it rebuilds observations and rewards
+
+        # The decoder's file has its weights, its sizes, and the pool: the simple sequences that it
+        # was trained on, which GPS also explores with.
+        decoder = maze_env.load_decoder(args, envs[0].action_space)
+        args, pool = replace(args, **decoder.sizes), decoder.pool
+        policy = Policy(args, *spaces).to(device)
+        decoder.load_into(policy.decoder)
+        target_policy = copy.deepcopy(policy)
+        critic, target_critic = policy.critic, target_policy.critic
+        adam = partial(Adam, weight_decay=args.weight_decay, fused=True)
+        actor_optimizer = adam(policy.actor.parameters(), args.actor_learning_rate)
+        critic_optimizer = adam(critic.parameters(), args.learning_rate)
+        buffer = ReplayBuffer(args.buffer_size, args.sequence_length)
+
+        def update_critic(batch: Batch) -> dict[str, Tensor]:
+            target = td_target(batch, target_policy, target_critic, ceiling)
+            loss, q = critic_loss(batch, critic, target, policy.eos)
+            return {"td_loss": descend(critic_optimizer, loss), "q_values": q.detach().mean()}
+
+        def update_actor(obs: Tensor) -> dict[str, Tensor]:
+            return {"actor_loss": descend(actor_optimizer, actor_loss(obs, policy, critic))}
+
+        # A checkpoint holds these parts. `start` restores them if --run-dir has a run, and gives
+        # the networks the weights of --weights-from. It is the target network that is scored.
+        parts = dict(
+            policy=policy,
+            target_policy=target_policy,
+            actor_optimizer=actor_optimizer,
+            critic_optimizer=critic_optimizer,
+            buffer=buffer,
+        )
+        name = "GPS-HER" if args.use_gumbel else "GPS-D-HER"
+        step = run.start(args, name, target_policy, parts, decoder)
+        losses: dict[str, Tensor] = {}
+
+        while step < run.total_timesteps and not run.stopped:
+            epsilon = epsilon_at(step, args)
+            transitions, lengths = play_episodes(envs, policy, pool, epsilon, args, device)
+            buffer.add(transitions)
+            decay = 1 - 0.9 * min(1, step / args.decay_steps)
+            actor_optimizer.param_groups[0]["lr"] = decay * args.actor_learning_rate
+            critic_optimizer.param_groups[0]["lr"] = decay * args.learning_rate
+
+            for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
+                step += 1
+                is_learning = step > args.learning_starts
+                if is_learning and step % args.train_frequency == 0:
                     batch = hindsight_batch(buffer, maze, args, device)
                     losses |= update_critic(batch)
                     if step % (args.train_frequency * args.policy_frequency) == 0:
                         losses |= update_actor(batch.obs)
-                if step % args.target_network_frequency == 0:
+                if is_learning and step % args.target_network_frequency == 0:
                     soft_update(target_critic, critic, args.tau)
-                if step % args.actor_target_network_frequency == 0:
+                if is_learning and step % args.actor_target_network_frequency == 0:
                     soft_update(target_policy.actor, policy.actor, args.tau)
-            if step % 1000 == 0:
-                run.log_episodes(step, lengths, writer)  # returns, lengths and speed
-                writer.add_scalar("charts/epsilon", epsilon, step)
-                for name, loss in losses.items():
-                    writer.add_scalar(f"losses/{name}", loss.item(), step)
-        run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
+                if step % 1000 == 0:
+                    run.log(step, epsilon, lengths, losses)  # to TensorBoard, by `run.writer`
+            run.score_and_save(step, losses)  # when due: validate, keep the best, save
 
-    result = run.finish(step, writer)
-    env.close()
-    return result
+        return run.finish(step)  # test the kept policy
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -63,6 +63,8 @@ class Args:
     """of the narrow hidden layers; if None, the paper's 16, or more beyond the mazes"""
     sequences: str | None = None
     """episodes to learn from: a text, CSV, JSON or NumPy file, a folder, or a Minari dataset"""
+    script: str | None = None
+    """where the episodes come from runs of a script of your own, that script"""
 
 
 def make_pool(length: int) -> Tensor:
@@ -176,14 +178,14 @@ def accuracies(
 
 def train(args: Args) -> None:
     maze_env.check_ranges(args)
-    source = args.sequences, args.env_id, args.env_kwargs, args.num_actions
+    source = args.sequences, args.env_id, args.env_kwargs, args.num_actions, args.script
     episodes, num_actions = maze_env.read_demonstrations(*source)  # None for a maze's moves
     if (num_actions or 0) * args.sequence_length > POOL_LIMIT:
         raise maze_env.UserError(f"the actions x --sequence-length must be at most {POOL_LIMIT}")
     random.seed(args.seed)
     torch.manual_seed(args.seed)
     torch.set_num_threads(args.num_threads)
-    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+    device = torch.device("cuda" if args.cuda and maze_env.gpu_works() else "cpu")
     eos = num_actions or EOS
     pool, held_out = make_pools(args, episodes, num_actions)
     pool = pool.to(device)
@@ -231,6 +233,7 @@ def train(args: Args) -> None:
         "decoder": kept[1].cpu().state_dict(),
         "pool": pool.to("cpu", torch.int16),
         "num_actions": eos,
+        "exact_match": best[0],
         "sizes": sizes | {"decoder_width": width},
         "args": asdict(args),
     }

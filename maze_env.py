@@ -13,31 +13,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 import mazes
-from mazes import (
-    GRID_AGENT,
-    GRID_GOAL,
-    MOVES,
-    SPLITS,
-    CliffEnv,
-    Maze,
-    UserError,
-    World,
-    cell_index,
-    picture,
-)
-from protoseq.harness import environments
+from mazes import MOVES, SPLITS, CliffEnv, Maze, UserError, World, cell_index, picture
+from protoseq.adapt.conversion import is_photo
+from protoseq.adapt.making import family
+from protoseq.adapt.masks import legal_moves
+from protoseq.harness import problem
 from protoseq.harness.decoders import load_decoder
 from protoseq.harness.demonstrations import read_demonstrations
-from protoseq.harness.environments import continuous, discrete, family, succeeded
+from protoseq.harness.devices import gpu_works
+from protoseq.harness.endings import short_errors
 from protoseq.harness.files import new_run_dir, replacing, save
-from protoseq.harness.flags import (
-    Args,
+from protoseq.harness.flags import Args, EnvArgs, MazeArgs
+from protoseq.harness.ranges import (
     Count,
-    DecoderArgs,
-    EnvArgs,
     Keywords,
     Length,
-    MazeArgs,
     Natural,
     NonNegative,
     Positive,
@@ -46,13 +36,9 @@ from protoseq.harness.flags import (
     at_most,
     check_ranges,
 )
-from protoseq.harness.process import as_cuda_graphs, check_buffer, short_errors
-from protoseq.harness.resuming import SavedColumns
-from protoseq.harness.run import Result, Run
-from protoseq.harness.settings import maze_of, resolve, settled
-from protoseq.harness.spaces import conv_stride, legal_moves, scale_pixels, while_legal
-from protoseq.harness.sparse_cnn import speed_up_cnn
-from protoseq.harness.wrappers import bare_maze, may_return_more_than_one
+from protoseq.harness.run import Run
+from protoseq.harness.training import bare_maze
+from protoseq.maze_cnn import quick_cnn
 from protoseq.reports.tables import Table
 
 
@@ -79,7 +65,6 @@ class MazeEnv(gymnasium.Env[np.ndarray, Any]):
         self.observation_space = self.maze.observe.space
         self.action_space = gymnasium.spaces.Discrete(len(MOVES))
         self.render_mode = render_mode
-        self.bare_image = getattr(self.maze.observe, "bare", None)  # what all its images share
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -146,7 +131,7 @@ class RandomMazeEnv(MazeEnv):
         self._mazes = mazes.RandomMazes(kind, size, share, min_distance, max_distance)
         self._split, self._settings = split, settings
         super().__init__(self._mazes.draw("train", Random(0), **settings), split or "train")
-        self.render_mode, self.bare_image = render_mode, None
+        self.render_mode = render_mode
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -179,12 +164,7 @@ def make(args: Any, *wrappers: Callable[[gymnasium.Env], gymnasium.Env]) -> gymn
 
     `wrappers` come first, so they see the environment's own observations.
     """
-    if (maze := maze_of(args)) is None:
-        return environments.make(args, wrappers)
-    env: gymnasium.Env = MazeEnv(maze)
-    for wrap in wrappers:
-        env = wrap(env)
-    return env
+    return problem.make(args, wrappers, MazeEnv)
 
 
 gymnasium.register("Maze-v0", entry_point="maze_env:MazeEnv")

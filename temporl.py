@@ -4,8 +4,11 @@ B is the batch. docs/scripts.md sets the baselines side by side.
 """
 
 import copy
+import math
 import random
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import gymnasium
@@ -15,7 +18,7 @@ import torch.nn.functional as F
 import tyro
 from gymnasium.spaces import Space
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
+from torch.optim import Adam
 
 import maze_env
 from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size
@@ -26,11 +29,22 @@ SCRIPT = globals().get("__file__")  # a notebook has none
 
 
 @dataclass
-class Args(maze_env.Args):
-    """Train TempoRL. The defaults shown are those of the chosen preset."""
+class Args(maze_env.Args):  # which adds the flags of the environment, the scoring and the files
+    """Train TempoRL. The defaults are the preset `fast`; PRESETS has what the others change."""
 
+    env_id: str = "16x16_corridors"
+    """a built-in maze, the path of a map file, or a Gymnasium id such as CartPole-v1"""
     preset: Literal["fast", "paper", "image", "control", "tiles"] = "fast"
     """`fast`, `paper` or `image` on mazes; `tiles` on MiniGrid and MinAtar; else `control`"""
+    seed: Natural = 1
+    """seed of the training; the tasks never depend on it"""
+    total_timesteps: Count | None = None
+    """moves to train for; if None, the maze and the preset decide"""
+    num_envs: Length | None = None
+    """episodes that are played side by side; if None, 16 on a maze and 1 elsewhere"""
+    cuda: bool = True
+    """train on CUDA if there is a device"""
+
     max_skip: Length = 10
     """the most moves per decision"""
     weight_sharing: bool = True
@@ -73,7 +87,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "fast": {},
     "paper": dict(
         observation="grid",
-        run_lengths=(1_000_000, 1_500_000),  # moves on the four easy mazes, and on the others
+        run_lengths=(1_000_000, 1_500_000, 1_500_000),  # on easy mazes, others, and the hardest
+        num_envs=1,
         layers=(512, 128, 32),
         clamp_targets=False,
         learning_rate=1e-3,
@@ -127,13 +142,25 @@ def make_env(args: Args) -> gymnasium.Env:
 # --- The network ---
 
 
-def make_trunk(space: Space) -> tuple[nn.Module, int]:
+class PhotoCNN(nn.Sequential):
+    """Its layers see a photo's bytes as 0 to 1."""
+
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__(*layers)
+        self.scale = nn.Buffer(torch.tensor(1 / 255))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return super().forward(obs * self.scale)
+
+
+def make_trunk(space: Any) -> tuple[nn.Module, int]:
     """The CNN of B.1.1 for an image, nothing for a vector; and the number of its features."""
     example = torch.as_tensor(space.sample()).float()[None]
     if example.ndim != 4:
         return nn.Flatten(), example.numel()
-    stride = maze_env.conv_stride(space)  # 1, unless the image has many pixels
-    cnn = nn.Sequential(
+    is_grid = space.dtype == np.uint8 and space.high.max() < 255  # there every cell counts
+    stride = 1 if is_grid or min(space.shape[1:]) < 32 else 2
+    layers = [
         nn.Conv2d(example.shape[1], 16, 2, stride),
         nn.ReLU(),
         nn.Conv2d(16, 32, 2, stride),
@@ -141,8 +168,9 @@ def make_trunk(space: Space) -> tuple[nn.Module, int]:
         nn.Conv2d(32, 64, 2, stride),
         nn.ReLU(),
         nn.Flatten(),
-    )
-    return maze_env.scale_pixels(cnn, space), cnn(example).numel()  # a photo is seen as 0 to 1
+    ]
+    cnn = PhotoCNN(*layers) if maze_env.is_photo(space) else nn.Sequential(*layers)
+    return cnn, cnn(example).numel()
 
 
 def make_mlp(*sizes: int, norm: bool = False) -> nn.Sequential:
@@ -162,12 +190,18 @@ def make_stem(space: Space, width: int, norm: bool = False) -> nn.Sequential:
     return nn.Sequential(trunk, *hidden_layer)
 
 
+def through(stem: nn.Sequential, obs: Tensor) -> Tensor:
+    """This is stem(obs.float()), but quicker for images."""
+    return maze_env.quick_cnn(stem[0], stem[1:], obs) if obs.ndim == 4 else stem(obs.float())
+
+
 class Policy(nn.Module):
     """Q(s, a) for the move, and Q(s, a, k) for the number of repeats (D.1)."""
 
     def __init__(self, args: Args, observation_space: Space, action_space: Any) -> None:
         super().__init__()
-        self.num_actions, self.max_skip = int(action_space.n), args.max_skip
+        self.action_space, self.num_actions = action_space, int(action_space.n)
+        self.max_skip = args.max_skip
         (width, *rest), norm = args.layers, args.layer_norm
         self.stem = self.skip_stem = make_stem(observation_space, width, norm)
         if not args.weight_sharing:
@@ -176,16 +210,22 @@ class Policy(nn.Module):
         self.skip_head = make_mlp(width + self.num_actions, *rest, args.max_skip, norm=norm)
 
     def q_values(self, obs: Tensor) -> Tensor:
-        return self.action_head(self.stem(obs.float()))
+        return self.action_head(through(self.stem, obs))
+
+    def legal_q_values(self, obs: Tensor) -> Tensor:
+        """The same, with -inf where an action mask forbids the move."""
+        values = self.q_values(obs)
+        legal = maze_env.legal_moves(obs, self.action_space)  # None, without an action mask
+        return values if legal is None else values.masked_fill(~legal, -torch.inf)
 
     def skip_values(self, obs: Tensor, move: Tensor) -> Tensor:
         """[B, max_skip]: column k is the value of making `move` k + 1 times."""
-        features = [self.skip_stem(obs.float()), F.one_hot(move, self.num_actions).float()]
+        features = [through(self.skip_stem, obs), F.one_hot(move, self.num_actions).float()]
         return self.skip_head(torch.cat(features, dim=1))
 
     def forward(self, obs: Tensor) -> Tensor:
         """[B, max_skip]: the best move, repeated and padded with EOS."""
-        move = self.q_values(obs).argmax(1)
+        move = self.legal_q_values(obs).argmax(1)
         skip = self.skip_values(obs, move).argmax(1, keepdim=True)
         positions = torch.arange(self.max_skip, device=obs.device)
         return torch.where(positions <= skip, move[:, None], self.num_actions)
@@ -203,12 +243,12 @@ class Batch(NamedTuple):
 
 
 @torch.no_grad()
-def td_target(batch: Batch, policy: Policy, target_policy: Policy, args: Args) -> Tensor:
+def td_target(batch: Batch, policy: Policy, target_policy: Policy, ceiling: float) -> Tensor:
     """y = R + gamma^k Q_target(s', argmax_a' Q(s', a')), for both heads (Double DQN, D.6.1)."""
-    best = policy.q_values(batch.next_obs).argmax(1, keepdim=True)
+    best = policy.legal_q_values(batch.next_obs).argmax(1, keepdim=True)
     next_q = target_policy.q_values(batch.next_obs).gather(1, best).squeeze(1)
     target = batch.reward + batch.discount * next_q
-    return target.clamp(max=1) if args.clamp_targets else target
+    return target.clamp(max=ceiling)
 
 
 def td_loss(batch: Batch, policy: Policy, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -226,7 +266,7 @@ def skip_loss(batch: Batch, policy: Policy, target: Tensor) -> Tensor:
 # --- Replay ---
 
 
-class ReplayBuffer(maze_env.SavedColumns):
+class ReplayBuffer:
     """A ring of transitions, one tensor per field of `Batch`, on the training device."""
 
     def __init__(self, size: int, space: Space, action_shape: tuple, device: torch.device) -> None:
@@ -239,12 +279,14 @@ class ReplayBuffer(maze_env.SavedColumns):
         transitions = transitions[-self.size :]
         rows = (self.added + torch.arange(len(transitions), device=self.device)) % self.size
         for column, values in zip(self.columns, zip(*transitions), strict=True):
-            column[rows] = torch.from_numpy(np.array(values)).to(column)
+            column.index_copy_(0, rows, torch.from_numpy(np.array(values)).to(column))
         self.added += len(transitions)
 
-    def sample(self, batch_size: int) -> Batch:
+    def sample(self, batch_size: int, reward_unit: float = 1) -> Batch:
+        """The rewards are counted in `reward_unit`, which is 1 unless they are tiny or huge."""
         rows = torch.randint(min(self.added, self.size), (batch_size,), device=self.device)
-        return Batch(*(column.index_select(0, rows) for column in self.columns))
+        batch = Batch(*(column.index_select(0, rows) for column in self.columns))
+        return batch._replace(reward=batch.reward / reward_unit)
 
 
 def sub_skips(
@@ -268,37 +310,58 @@ def sub_skips(
 # --- Acting ---
 
 
-@torch.inference_mode()
-def play_episode(
-    env: gymnasium.Env, policy: Policy, epsilon: float, args: Args, device: torch.device
-) -> tuple[list[tuple], list[tuple], list[int]]:
-    """Return the episode's single moves, its skips, and the number of moves of each decision."""
-    transitions, skips, lengths = [], [], []
-    obs, _ = env.reset()
-    terminated = truncated = False
-    while not (terminated or truncated):
-        seen = torch.as_tensor(obs[None], device=device)
+def decide(
+    running: dict, policy: Policy, epsilon: float, device: torch.device
+) -> dict[Any, tuple[int, int]]:
+    """For each running episode: a move and its repeats, each random with probability `epsilon`."""
+    obs = torch.as_tensor(np.array(list(running.values())), device=device)
+    moves = policy.legal_q_values(obs).argmax(1).tolist()
+    for row, env in enumerate(running):
         if random.random() < epsilon:
-            move = random.randrange(policy.num_actions)
-        else:
-            move = int(policy.q_values(seen).argmax())
+            moves[row] = random.choice(list(filter(env.is_legal, range(policy.num_actions))))
+    skips = policy.skip_values(obs, torch.tensor(moves, device=device)).argmax(1).tolist()
+    for row in range(len(skips)):
         if random.random() < epsilon:
-            skip = random.randrange(args.max_skip)
-        else:
-            skip = int(policy.skip_values(seen, torch.tensor([move], device=device)).argmax())
+            skips[row] = random.randrange(policy.max_skip)
+    return {env: (move, skip + 1) for env, move, skip in zip(running, moves, skips)}
 
-        states, rewards = [obs], []
-        # An action mask, if the environment has one, ends a plan before an illegal move.
-        for _ in maze_env.while_legal(env, [move] * (skip + 1)):
-            obs, reward, terminated, truncated, _ = env.step(move)
-            transitions.append((states[-1], move, reward, 0.0 if terminated else args.gamma, obs))
-            states.append(obs)
-            rewards.append(reward)
-            if terminated or truncated:
-                break
-        planned = len(rewards) if truncated and not terminated else skip + 1  # a time limit cuts it
-        skips += sub_skips(move, planned, states, rewards, terminated, args)
-        lengths.append(len(rewards))
+
+def follow(env: Any, obs: np.ndarray, moves: list[int]) -> tuple[list, list[float], bool, bool]:
+    """Make these moves, until the episode ends or the action mask forbids the next.
+
+    Return the states from `obs` on, the rewards, and whether it has terminated or been truncated.
+    """
+    states, rewards = [obs], []
+    for made, move in enumerate(moves):
+        if made and not env.is_legal(move):
+            break
+        obs, reward, terminated, truncated, _ = env.step(move)
+        states.append(obs)
+        rewards.append(reward)
+        if terminated or truncated:
+            break
+    return states, rewards, terminated, truncated
+
+
+@torch.inference_mode()
+def play_episodes(
+    envs: list, policy: Policy, epsilon: float, args: Args, device: torch.device
+) -> tuple[list[tuple], list[tuple], list[int]]:
+    """One in each environment. Return their single moves, skips, and the moves of each decision."""
+    transitions, skips, lengths = [], [], []
+    running = {env: env.reset()[0] for env in envs}  # each with its latest observation
+    while running:
+        for env, (move, repeats) in decide(running, policy, epsilon, device).items():
+            states, rewards, terminated, truncated = follow(env, running.pop(env), [move] * repeats)
+            for k, reward in enumerate(rewards):
+                discount = 0.0 if terminated and k + 1 == len(rewards) else args.gamma
+                transitions.append((states[k], move, reward, discount, states[k + 1]))
+            if truncated and not terminated:  # a time limit cuts the plan
+                repeats = len(rewards)
+            skips += sub_skips(move, repeats, states, rewards, terminated, args)
+            lengths.append(len(rewards))
+            if not (terminated or truncated):
+                running[env] = states[-1]
     return transitions, skips, lengths
 
 
@@ -312,97 +375,101 @@ def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
         target_weights.lerp_(weights, tau)
 
 
-def train(args: Args) -> maze_env.Result:
-    """One whole run. It returns what it writes to test.json."""
-    args = maze_env.resolve(args, make_env)  # checked, and with the run's length filled in
-    env = maze_env.discrete(make_env(args))  # its actions are numbered from 0
-    spaces = env.observation_space, env.action_space
-    if args.clamp_targets and maze_env.may_return_more_than_one(env):
-        args = maze_env.settled(args, clamp_targets=False)  # a resumed run keeps its own
-    if args.exploration_steps is None:
-        steps = max(1, int(args.exploration_fraction * (args.total_timesteps or 0)))
-        args = maze_env.settled(args, exploration_steps=steps)
-    elif args.exploration_fraction != Args.exploration_fraction:
-        raise maze_env.UserError("--exploration-fraction needs --exploration-steps None")
-
+def set_up(args: Args, envs: list) -> torch.device:
+    """Seed everything, and choose the device."""
     random.seed(args.seed)
     np.random.seed(args.seed)
     torch.manual_seed(args.seed)
-    env.reset(seed=args.seed)
-    env.action_space.seed(args.seed)
+    for k, env in enumerate(envs):
+        env_seed = args.seed + 1_000_000 * k
+        env.reset(seed=env_seed)
+        env.action_space.seed(env_seed)
     torch.backends.cudnn.deterministic = args.torch_deterministic
-
     torch.set_num_threads(args.num_threads)
     torch.set_flush_denormal(True)  # Adam's moments decay to denormals, which a CPU is slow with
-    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-    maze_env.check_buffer(args.buffer_size, args.batch_size, env.observation_space, buffers=2)
+    return torch.device("cuda" if args.cuda and maze_env.gpu_works() else "cpu")
 
-    policy = Policy(args, *spaces).to(device)
-    maze_env.speed_up_cnn(env, policy)  # the same values, sooner, on a maze's image
-    target_policy = copy.deepcopy(policy)
-    adam: dict[str, Any] = {"weight_decay": args.weight_decay, "fused": True}
-    action_weights = [*policy.stem.parameters(), *policy.action_head.parameters()]
-    skip_weights = [*policy.skip_stem.parameters(), *policy.skip_head.parameters()]
-    optimizer = torch.optim.Adam(action_weights, args.learning_rate, **adam)
-    skip_optimizer = torch.optim.Adam(skip_weights, args.learning_rate, **adam)
-    buffer = ReplayBuffer(args.buffer_size, spaces[0], (), device)
-    skip_buffer = ReplayBuffer(args.buffer_size, spaces[0], (2,), device)
 
-    def update(batch: Batch) -> dict[str, Tensor]:
-        loss, q = td_loss(batch, policy, td_target(batch, policy, target_policy, args))
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_value_(action_weights, 40)
-        optimizer.step()
-        return {"td_loss": loss.detach(), "q_values": q.detach().mean()}
+def epsilon_at(step: int, args: Args) -> float:
+    assert args.exploration_steps  # `train` has counted them
+    return args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
 
-    def update_skip(batch: Batch) -> dict[str, Tensor]:
-        loss = skip_loss(batch, policy, td_target(batch, policy, target_policy, args))
-        skip_optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_value_(skip_weights, 40)
-        skip_optimizer.step()
-        return {"skip_loss": loss.detach()}
 
-    # It is the target network that is validated, kept and tested.
-    run = maze_env.Run(args, env, "TempoRL", target_policy, make_env, SCRIPT)
-    step = run.resume(  # what a checkpoint holds
-        policy=policy,
-        target_policy=target_policy,
-        optimizer=optimizer,
-        skip_optimizer=skip_optimizer,
-        buffer=buffer,
-        skip_buffer=skip_buffer,
-    )
-    writer = SummaryWriter(run.dir, purge_step=step + 1)
-    writer.add_text("args", str(args), step + 1)
-    losses: dict[str, Tensor] = {}
-    assert args.exploration_steps  # they have been counted above
+def descend(optimizer: Adam, loss: Tensor) -> Tensor:
+    """One step down the gradient of `loss`, with each of its elements clipped to ±40."""
+    optimizer.zero_grad()
+    loss.backward()
+    nn.utils.clip_grad_value_(optimizer.param_groups[0]["params"], 40)
+    optimizer.step()
+    return loss.detach()
 
-    while step < run.total_timesteps:
-        epsilon = args.start_e + (args.end_e - args.start_e) * min(1, step / args.exploration_steps)
-        transitions, skips, lengths = play_episode(env, policy, epsilon, args, device)
-        buffer.add(transitions)
-        skip_buffer.add(skips)
 
-        for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
-            step += 1
-            if step > args.learning_starts:
-                if step % args.train_frequency == 0:
-                    losses |= update(buffer.sample(args.batch_size))
-                    losses |= update_skip(skip_buffer.sample(args.batch_size))
-                if step % args.target_network_frequency == 0:
+def train(args: Args, on_validation: Callable | None = None) -> dict[str, Any]:
+    """One whole run. It returns what it writes to test.json.
+
+    `on_validation(step, scores)` is called after each validation, and may return True to stop.
+    """
+    if args.exploration_steps and args.exploration_fraction != Args.exploration_fraction:
+        raise maze_env.UserError("--exploration-fraction needs --exploration-steps None")
+    # A Run checks the flags and makes the environments. Later it scores and saves the agent.
+    with maze_env.Run(args, make_env, SCRIPT, on_validation) as run:
+        args, envs = run.args, run.envs  # the run's length is now filled in
+        spaces = envs[0].observation_space, envs[0].action_space
+        device = set_up(args, envs)
+        run.check_buffer(args.buffer_size, args.batch_size, device, buffers=2)
+        ceiling = run.highest_return if args.clamp_targets else math.inf  # 1 on a maze
+        if args.exploration_steps is None:  # extending a run does not raise epsilon again
+            steps = int(args.exploration_fraction * run.first_length)
+            args = replace(args, exploration_steps=max(1, steps))
+
+        policy = Policy(args, *spaces).to(device)
+        target_policy = copy.deepcopy(policy)
+        adam = partial(Adam, lr=args.learning_rate, weight_decay=args.weight_decay, fused=True)
+        optimizer = adam([*policy.stem.parameters(), *policy.action_head.parameters()])
+        skip_optimizer = adam([*policy.skip_stem.parameters(), *policy.skip_head.parameters()])
+        buffer = ReplayBuffer(args.buffer_size, spaces[0], (), device)
+        skip_buffer = ReplayBuffer(args.buffer_size, spaces[0], (2,), device)
+
+        def update(batch: Batch) -> dict[str, Tensor]:
+            loss, q = td_loss(batch, policy, td_target(batch, policy, target_policy, ceiling))
+            return {"td_loss": descend(optimizer, loss), "q_values": q.detach().mean()}
+
+        def update_skip(batch: Batch) -> dict[str, Tensor]:
+            loss = skip_loss(batch, policy, td_target(batch, policy, target_policy, ceiling))
+            return {"skip_loss": descend(skip_optimizer, loss)}
+
+        # A checkpoint holds these parts. `start` restores them if --run-dir has a run, and gives
+        # the networks the weights of --weights-from. It is the target network that is scored.
+        parts = dict(
+            policy=policy,
+            target_policy=target_policy,
+            optimizer=optimizer,
+            skip_optimizer=skip_optimizer,
+            buffer=buffer,
+            skip_buffer=skip_buffer,
+        )
+        step = run.start(args, "TempoRL", target_policy, parts)
+        losses: dict[str, Tensor] = {}
+
+        while step < run.total_timesteps and not run.stopped:
+            epsilon = epsilon_at(step, args)
+            transitions, skips, lengths = play_episodes(envs, policy, epsilon, args, device)
+            buffer.add(transitions)
+            skip_buffer.add(skips)
+
+            for _ in range(sum(lengths)):  # count move by move, so that no schedule is jumped over
+                step += 1
+                is_learning = step > args.learning_starts
+                if is_learning and step % args.train_frequency == 0:
+                    losses |= update(buffer.sample(args.batch_size, run.reward_unit))
+                    losses |= update_skip(skip_buffer.sample(args.batch_size, run.reward_unit))
+                if is_learning and step % args.target_network_frequency == 0:
                     soft_update(target_policy, policy, args.tau)
-            if step % 1000 == 0:
-                run.log_episodes(step, lengths, writer)  # returns, lengths and speed
-                writer.add_scalar("charts/epsilon", epsilon, step)
-                for name, loss in losses.items():
-                    writer.add_scalar(f"losses/{name}", loss.item(), step)
-        run.end_episode(step, losses, writer)  # when due: validate, keep the best, save
+                if step % 1000 == 0:
+                    run.log(step, epsilon, lengths, losses)  # to TensorBoard, by `run.writer`
+            run.score_and_save(step, losses)  # when due: validate, keep the best, save
 
-    result = run.finish(step, writer)
-    env.close()
-    return result
+        return run.finish(step)  # test the kept policy
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -11,7 +11,7 @@ from typing import Any
 import mazes
 from mazes import UserError
 from protoseq.harness.files import load, load_results
-from protoseq.harness.identity import code_hash, module_file
+from protoseq.harness.identity import code_hash, edited_modules
 
 
 @cache
@@ -21,7 +21,7 @@ def maze_hash(env_id: str, settings: tuple) -> str | None:
     return None
 
 
-def stored_run(folder: Path) -> dict[str, Any]:
+def _stored_run(folder: Path) -> dict[str, Any]:
     """What the run in a folder says about itself; nothing, if there is none."""
     with suppress(UserError):
         return load_results(folder / "test.json")[0]
@@ -39,23 +39,27 @@ class Job:
     process: subprocess.Popen | None = field(default=None, init=False)
 
     def finished(self) -> bool:
-        run = stored_run(self.folder)
-        return "episodes" in run and run["step"] == (self.steps or run["usual_steps"])
+        run = _stored_run(self.folder)
+        if "history" not in run:
+            return False
+        planned = run["args"]["total_timesteps"]  # it may have stopped earlier by itself
+        return (self.steps or run["usual_steps"]) in (planned, run["step"])
 
     def edited(self) -> list[str]:
         """The files that the run in the folder was made from, and that have changed since."""
-        if not (stored := stored_run(self.folder)):
+        if not (stored := _stored_run(self.folder)):
             return []
         args, script = stored["args"], Path(self.command[1])
         changed = [str(script)] * (stored["script_hash"] != code_hash(script.read_bytes()))
-        for name, then in stored.get("modules", {}).items():
-            if (path := module_file(name)) and code_hash(path.read_bytes()) != then:
-                changed.append(str(path))
+        changed += map(str, edited_modules(stored, script.parent))  # the run looks there first
         if decoder := args.get("decoder_path"):
             now = mazes.digest(Path(decoder).read_bytes()) if Path(decoder).is_file() else None
             changed += [decoder] * (now != args["decoder_hash"])
         if "maze_hash" in stored and (args["env_id"] not in mazes.MAZES or args["tasks"]):
-            settings = mazes.maze_settings(args) | {"slip": 0}
+            settings = mazes.maze_settings(args) | {
+                "slip": 0,
+                "test_size": args["test_size"] or 1000,
+            }
             if maze_hash(args["env_id"], tuple(settings.items())) != stored["maze_hash"]:
                 changed.append(" or ".join(filter(None, [args["env_id"], args["tasks"]])))
         return changed
@@ -87,7 +91,7 @@ class Job:
             self.stop()
 
     def checkpoint(self) -> Any:
-        """submitit calls this when Slurm pre-empts the job or its time is up."""
+        """submitit calls this when Slurm warns the job that it is about to be stopped."""
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(Job(self.command, self.folder, self.steps, self.keep_resume))

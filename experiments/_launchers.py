@@ -10,7 +10,6 @@ import time
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -40,18 +39,17 @@ def signals_interrupt() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them."""
+def _cards(workers: int) -> list[str]:
+    """For each worker, its CUDA_VISIBLE_DEVICES. Those that find no room on a card get none."""
     count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (visible.split(",") if visible else list(map(str, range(count))))[:count]
+    names = (visible.split(",") if visible else list(map(str, range(count))))[:count]
+    return (names * _JOBS_PER_CARD + ["-1" if names else ""] * workers)[:workers]
 
 
 def on_cores(jobs: list[Job], args: Any) -> Generator[tuple[Job, bool], None, None]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    gpus = _gpus() if any("--no-cuda" not in job.command for job in jobs) else []
-    usual = max(1, min((cores or 1) // args.num_threads, _JOBS_PER_CARD * len(gpus) or len(jobs)))
-    workers = args.workers or usual
-    free = list(islice(cycle(gpus or [""]), workers))  # a card for each worker
+    workers = args.workers or max(1, (cores or 1) // args.num_threads)
+    free = _cards(workers)
     starting, stopped = threading.Lock(), threading.Event()
 
     def run(job: Job) -> tuple[Job, bool]:
@@ -60,12 +58,12 @@ def on_cores(jobs: list[Job], args: Any) -> Generator[tuple[Job, bool], None, No
                 return job, False
             job.start(gpu := free.pop(0))
         done = job.wait()
-        free.append(gpu)
+        free.insert(0, gpu)  # the next job takes the place of this one
         return job, done
 
     with ThreadPoolExecutor(workers) as pool:
         try:
-            yield from (each.result() for each in as_completed([pool.submit(run, j) for j in jobs]))
+            yield from (end.result() for end in as_completed([pool.submit(run, j) for j in jobs]))
         finally:
             with starting:
                 stopped.set()
@@ -105,6 +103,7 @@ def _executor(args: Any, name: str, arrays: int) -> Any:
         slurm_partition=args.partition,
         slurm_array_parallelism=max(1, (args.workers or 256) // arrays),
         slurm_signal_delay_s=min(90, 10 * args.minutes),  # the warning before the time is up
+        slurm_additional_parameters={"requeue": True},  # a pre-emption may come without a warning
     )
     return executor
 

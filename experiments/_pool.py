@@ -1,14 +1,16 @@
 """Two measurements against the decoder's pool: what chance achieves, and what GPS adds to it."""
 
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 import maze_env
+from protoseq.harness.copies import Copies
 from protoseq.harness.decoders import DECODER_PATH
 from protoseq.harness.files import load
+from protoseq.harness.problem import on_maze
 from protoseq.harness.scoring import ByTasks
 from protoseq.reports.results import Result
 
@@ -29,9 +31,9 @@ class _RandomSequences(nn.Module):
 @cache
 def random_floor(name: str) -> float:
     """The test ASR of sequences drawn blindly from the pool, on one of the paper's mazes."""
-    args = maze_env.resolve(maze_env.Args(name), maze_env.make)
-    scoring = ByTasks(args, partial(maze_env.make, args), maze_env.make(args))
-    return scoring.scores(scoring.play(_RandomSequences(), scoring.episodes("test")))["asr"]
+    with Copies(on_maze(maze_env.Args(name), maze_env.make)) as copies:
+        scoring = ByTasks(copies)
+        return scoring.scores(scoring.play(_RandomSequences(), scoring.episodes("test"), {}))["asr"]
 
 
 def outside_pool(result: Result) -> float | None:

@@ -1,10 +1,10 @@
-"""The final test scores in Tables 2, 3 and 12 of "Generative Proto-Sequence: Sequence-Level
-Decision Making for Long-Horizon Reinforcement Learning": one seed each, after 1M or 1.5M moves.
+"""The test scores in Tables 2, 3 and 12 of "Generative Proto-Sequence: Sequence-Level
+Decision Making for Long-Horizon Reinforcement Learning": one seed each.
 """
 
 from mazes import MAZES
 
-# One value per maze, in the order of MAZES. Table 12 leaves out the last maze.
+# After 1M or 1.5M moves: one value per maze, in the order of MAZES. Table 12 lacks the last.
 _COLUMNS = {
     ("asr", "GPS"):     (1.00, 1.00, 0.96, 0.90, 0.92, 1.00, 1.00, 0.91, 0.36),
     ("asr", "GPS-D"):   (1.00, 1.00, 0.91, 0.76, 0.85, 0.97, 0.99, 0.56, 0.16),
@@ -32,4 +32,19 @@ PUBLISHED = {
     for (score, method), column in _COLUMNS.items()
     for maze, value in zip(MAZES, column, strict=True)
     if value is not None
+}
+
+# The ASR of Table 2 after fewer moves.
+_STEPS = {
+    ("GPS", 100_000):   (1.00, 0.96, 0.22, 0.03, 0.03, 0.98, 0.14, 0.12, 0.06),
+    ("GPS-D", 100_000): (0.99, 0.82, 0.19, 0.01, 0.01, 0.90, 0.10, 0.06, 0.02),
+    ("DQN", 100_000):   (0.86, 0.21, 0.09, 0.03, 0.06, 0.40, 0.04, 0.02, 0.03),
+    ("GPS", 500_000):   (1.00, 1.00, 0.96, 0.33, 0.74, 1.00, 1.00, 0.45, 0.30),
+    ("DQN", 500_000):   (0.95, 0.60, 0.76, 0.63, 0.52, 0.81, 0.14, 0.08, 0.08),
+}  # fmt: skip
+
+BY_STEP = {
+    (method, step, maze): value
+    for (method, step), column in _STEPS.items()
+    for maze, value in zip(MAZES, column, strict=True)
 }

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 import tyro
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
 
 if not __package__:  # this file is run by its path, one folder below maze_env
     sys.path.append(str(Path(__file__).parents[1]))
@@ -55,7 +54,8 @@ def _our_settings(args: Any) -> dict[str, Any]:
     same = ["learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma"]
     return {name: getattr(args, name) for name in same} | {
         "policy": "MlpPolicy",
-        "train_freq": args.train_frequency,
+        "train_freq": max(1, args.train_frequency // args.num_envs),  # in steps of all of them
+        "gradient_steps": max(1, args.num_envs // args.train_frequency),
         "target_update_interval": args.target_network_frequency,
         "exploration_fraction": args.exploration_steps / args.total_timesteps,
         "exploration_initial_eps": args.start_e,
@@ -64,25 +64,25 @@ def _our_settings(args: Any) -> dict[str, Any]:
     }
 
 
-def _train(args: Any) -> maze_env.Result:
-    args = maze_env.resolve(args, maze_env.make)
-    torch.set_num_threads(args.num_threads)
-    torch.set_flush_denormal(True)
-    env, device = maze_env.make(args), "auto" if args.cuda else "cpu"
-    library = importlib.import_module("sbx" if args.library == "sbx" else "stable_baselines3")
-    model = library.DQN(env=env, seed=args.seed, device=device, **_our_settings(args))
-    run = maze_env.Run(
-        args, env, args.library, _Greedy(model, args.library), maze_env.make, __file__
-    )
-    run.resume()
-    writer = SummaryWriter(run.dir)
+def _train(args: Any) -> dict[str, Any]:
+    from stable_baselines3.common.vec_env import DummyVecEnv
 
-    def after_step(*_: Any) -> bool:
-        run.end_episode(model.num_timesteps, {}, writer)
-        return True
+    with maze_env.Run(args, maze_env.make, __file__) as run:
+        args = run.args
+        torch.set_num_threads(args.num_threads)
+        torch.set_flush_denormal(True)
+        envs = DummyVecEnv([lambda env=env: env for env in run.envs])  # type: ignore[misc]
+        library = importlib.import_module(args.library)
+        device = "auto" if args.cuda else "cpu"
+        model = library.DQN(env=envs, seed=args.seed, device=device, **_our_settings(args))
+        run.start(args, args.library, _Greedy(model, args.library), {})
 
-    model.learn(run.total_timesteps, callback=after_step)
-    return run.finish(run.total_timesteps, writer)
+        def after_step(*_: Any) -> bool:
+            run.score_and_save(model.num_timesteps, {})
+            return True
+
+        model.learn(run.total_timesteps, callback=after_step)
+        return run.finish(run.total_timesteps)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 import tyro
 from torch import Tensor, nn
-from torch.utils.tensorboard import SummaryWriter
 
 if not __package__:  # a sweep runs this file by its path, one folder below maze_env
     sys.path.append(str(Path(__file__).parents[1]))
@@ -82,43 +81,45 @@ class _Greedy(nn.Module):
         return self.actor(obs)[:, None].repeat(1, self.hold, 1)
 
 
-def _train(args: _Args) -> maze_env.Result:
+def _train(args: _Args) -> dict[str, Any]:
     from stable_baselines3 import TD3
     from stable_baselines3.common import noise
 
-    args = maze_env.resolve(args, ours.make_env)
-    env = maze_env.continuous(ours.make_env(args))
-    torch.set_num_threads(args.num_threads)
-    torch.set_flush_denormal(True)
-    kind = noise.OrnsteinUhlenbeckActionNoise if args.correlated_noise else noise.NormalActionNoise
-    updates = Fraction(args.hold, args.train_frequency)  # per decision
-    model = TD3(
-        "MlpPolicy",
-        held := _Held(env, args),
-        **{name: getattr(args, name) for name in ["learning_rate", "batch_size", "tau", "seed"]},
-        gamma=args.gamma**args.hold,
-        learning_starts=args.learning_starts // args.hold,
-        gradient_steps=updates.numerator,
-        train_freq=updates.denominator,
-        action_noise=kind(
-            np.zeros(env.action_space.shape), np.full(env.action_space.shape, args.noise)
-        ),
-        policy_kwargs={"net_arch": list(args.layers), "optimizer_kwargs": {"fused": True}},
-        device="auto" if args.cuda else "cpu",
-    )
-    policy = _Greedy(model.actor_target, args.hold)
-    run = maze_env.Run(args, env, "TD3", policy, ours.make_env, __file__)
-    if 0 < (step := run.resume()) < run.total_timesteps:
-        raise maze_env.UserError(f"this run cannot be resumed; delete {run.dir}")
-    writer = SummaryWriter(run.dir)
+    with maze_env.Run(args, ours.make_env, __file__, continuous=True) as run:
+        args, [env] = run.args, run.envs
+        torch.set_num_threads(args.num_threads)
+        torch.set_flush_denormal(True)
+        kind = (
+            noise.OrnsteinUhlenbeckActionNoise if args.correlated_noise else noise.NormalActionNoise
+        )
+        updates = Fraction(args.hold, args.train_frequency)  # per decision
+        model = TD3(
+            "MlpPolicy",
+            held := _Held(env, args),
+            **{
+                name: getattr(args, name) for name in ["learning_rate", "batch_size", "tau", "seed"]
+            },
+            gamma=args.gamma**args.hold,
+            learning_starts=args.learning_starts // args.hold,
+            gradient_steps=updates.numerator,
+            train_freq=updates.denominator,
+            action_noise=kind(
+                np.zeros(env.action_space.shape), np.full(env.action_space.shape, args.noise)
+            ),
+            policy_kwargs={"net_arch": list(args.layers), "optimizer_kwargs": {"fused": True}},
+            device="auto" if args.cuda else "cpu",
+        )
+        policy = _Greedy(model.actor_target, args.hold)
+        if 0 < (step := run.start(args, "TD3", policy, {})) < run.total_timesteps:
+            raise maze_env.UserError(f"this run cannot be resumed; delete {run.dir}")
 
-    def after_step(*_: Any) -> bool:
-        run.end_episode(held.moves, {}, writer)
-        return held.moves < run.total_timesteps
+        def after_step(*_: Any) -> bool:
+            run.score_and_save(held.moves, {})
+            return held.moves < run.total_timesteps
 
-    if not step:
-        model.learn(run.total_timesteps, callback=after_step)
-    return run.finish(run.total_timesteps, writer)
+        if not step:
+            model.learn(run.total_timesteps, callback=after_step)
+        return run.finish(run.total_timesteps)
 
 
 if __name__ == "__main__":

@@ -9,14 +9,14 @@ import tyro
 from tyro.conf import Positional
 
 from mazes import MAZES, Maze, UserError, picture
-from protoseq.harness.process import short_errors
+from protoseq.harness.endings import short_errors
 from protoseq.reports import figures, statistics
 from protoseq.reports.comparison import compare
 from protoseq.reports.results import read_all
 
 _FIGURES, _RESULTS = Path("runs/figures"), Path("results")
 _MAIN = (_RESULTS / "main.runs.jsonl",)
-_PRICES = _RESULTS / "classic.runs.jsonl", _RESULTS / "price.runs.jsonl"
+_CLASSIC = (_RESULTS / "classic.runs.jsonl",)
 _panels, _text = figures.panels, figures.literal
 
 
@@ -77,7 +77,7 @@ def mazes(out: Path = _FIGURES / "mazes.png") -> None:
 
 
 def decisions(
-    paths: Positional[tuple[Path, ...]] = _PRICES,
+    paths: Positional[tuple[Path, ...]] = _CLASSIC,
     env_id: tuple[str, ...] = ("Acrobot-v1", "LunarLander-v3"),
     out: Path = _FIGURES / "decisions.png",
 ) -> None:
@@ -95,13 +95,13 @@ def decisions(
             f"there is no run on {missing[0]}; --env-id can be {', '.join(found.mazes)}"
         )
     families: dict[str, list[str]] = {}
-    for method in found.methods:
+    for method in found.labels:
         families.setdefault(re.split(r", | \(", method)[0], []).append(method)
     with _panels(out, len(env_id), 3, (4.2, 3.4), found.caveat) as panels:
         for name, axes in zip(env_id, panels):
             for place, (family, methods) in enumerate(families.items()):
                 look, means = figures.style(place), []
-                for method in (each for each in methods if found.runs(name, each)):
+                for method in (label for label in methods if found.runs(name, label)):
                     runs = found.runs(name, method)
                     points = [(100 / run["moves_per_decision"], run["return"]) for run in runs]
                     axes.scatter(*np.transpose(points), s=8, alpha=0.5, color=look["color"])
@@ -152,12 +152,9 @@ def everything(out: Path = _FIGURES) -> None:
     Args:
         out: the folder for the pictures
     """
-    for name in "main", "hindsight", "replay":
+    for name in "main", "replay":
         curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png")
-    for name in "classic", "mujoco":
-        curves((_RESULTS / f"{name}.runs.jsonl",), out / f"{name}.png", interval="se")
-    images = _RESULTS / "unmarked.runs.jsonl", _RESULTS / "long.runs.jsonl"
-    curves(images, out / "image.png", interval="se")
+    curves((_RESULTS / "image.runs.jsonl",), out / "image.png", title="On the paper's image")
     for draw in mazes, tabular, decisions:
         draw(out=out / f"{draw.__name__}.png")
 

@@ -1,39 +1,45 @@
 """Measure the speed of the scripts on this machine. docs/speed.md explains each part.
 
-Every run is timed from its TensorBoard log, in a process of its own, so keep the machine idle.
+Every run has a process of its own, so keep the machine idle.
 """
 
+import json
 import math
 import shlex
 import subprocess
 import sys
 import tempfile
+import time
+import timeit
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import median
-from typing import Literal, NamedTuple
+from statistics import fmean, median
+from typing import Literal, NamedTuple, get_args
 
 import torch
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mazes import UserError, note
-from protoseq.harness.flags import Count, check_ranges
-from protoseq.harness.process import shell_line, short_errors
+from protoseq import evaluate  # type: ignore[attr-defined]
+from protoseq.harness.endings import shell_line, short_errors
+from protoseq.harness.ranges import Count, check_ranges
 from protoseq.reports.tables import Table
 
 _OURS = Path(__file__).parents[1]
 _SCRIPTS = ["gps.py --use-gumbel", "dqn.py", "dar.py", "temporl.py"]
 _FILLING = 3000  # moves before `paper` is timed, since few different images would flatter it
+_Part = Literal["whole", "calls", "fast", "paper", "solve", "sb3"]
 
 
 @dataclass
 class Args:
     """Print tables of speeds, each as the median of the repeats with their range."""
 
-    parts: tuple[Literal["fast", "paper", "solve", "sb3"], ...] = ("fast", "paper", "solve", "sb3")
+    parts: tuple[_Part, ...] = get_args(_Part)
     """what to measure"""
     commands: tuple[str, ...] = ()
     """scripts with flags, to be timed instead of each part's own; they may be another checkout's"""
@@ -59,12 +65,20 @@ class Mark(NamedTuple):
     score: float
 
 
+def _run(script: Path, flags: list[str], folder: str) -> float:
+    """The seconds that the whole process takes."""
+    command = [sys.executable, str(script), *flags, "--run-dir", folder]
+    began = time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise UserError(f"{shell_line(command)} failed:\n{done.stderr}")
+    return time.perf_counter() - began
+
+
 def timed_run(script: Path, flags: list[str]) -> list[Mark]:
+    """From its TensorBoard log."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, str(script), *flags, "--test-size", "1", "--run-dir", folder]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise UserError(f"{shell_line(command)} failed:\n{done.stderr}")
+        _run(script, [*flags, "--test-size", "1"], folder)
         log = EventAccumulator(folder, {"scalars": 0}).Reload()
         events = log.Scalars("val/asr" if "val/asr" in log.Tags()["scalars"] else "val/return")
         return [Mark(e.step, e.wall_time - log.FirstEventTimestamp(), e.value) for e in events]
@@ -81,16 +95,51 @@ def _rate(marks: list[Mark], after: int) -> float:
     return (marks[-1].step - after) / (marks[-1].seconds - start)
 
 
+def _turns(args: Args, commands: list[str], flags: str) -> Iterator[tuple[str, Path, list[str]]]:
+    """Each command with its script and flags. They take turns, so that a slow spell hits all."""
+    flags += f" --num-threads {args.num_threads} {'--cuda' if args.cuda else '--no-cuda'}"
+    for seed in range(1, args.repeats + 1):
+        for command in args.commands or commands:
+            script, *words = shlex.split(f"{command} {flags} --seed {seed}")
+            yield command, Path(script) if args.commands else _OURS / script, words
+
+
+def _whole_table(args: Args) -> Table:
+    seconds: dict[str, list[float]] = {}
+    solved: dict[str, list[float]] = {}
+    for command, script, flags in _turns(args, _SCRIPTS, ""):
+        with tempfile.TemporaryDirectory() as folder:
+            seconds.setdefault(command, []).append(_run(script, flags, folder))
+            result = json.loads(Path(folder, "test.json").read_text())
+        solved.setdefault(command, []).append(result.get("asr", math.nan))
+    rows = [[name, _spread(seconds[name]), f"{fmean(solved[name]):.3f}"] for name in seconds]
+    return Table("Whole commands", ["Command", "Seconds", "Mean test ASR"], rows)
+
+
+def _calls_table(args: Args) -> Table:
+    """What a loaded agent's decisions cost, one at a time and for a whole episode."""
+    torch.set_num_threads(args.num_threads)
+    rows = []
+    commands = ["dqn.py", "gps.py --use-gumbel", "gps_plus.py"]
+    for command, script, flags in _turns(replace(args, repeats=1), commands, ""):
+        with tempfile.TemporaryDirectory() as folder:
+            _run(script, flags, folder)
+            agent = evaluate.load(folder, script)
+            episodes = json.loads(Path(folder, "test.json").read_text())["episodes"]
+        obs, _ = agent.make_env().reset(seed=0)
+        call = 1000 * min(timeit.repeat(partial(agent.plan, obs), number=1000, repeat=args.repeats))
+        decisions = fmean(len(episode["plans"]) for episode in episodes)
+        rows.append([command, f"{call:.0f}", f"{decisions:.1f}", f"{call * decisions:.0f}"])
+    header = ["Command", "µs per plan", "Decisions per episode", "µs per episode"]
+    return Table("Calls of a loaded agent", header, rows)
+
+
 def _table(
     args: Args, title: str, commands: list[str], flags: str, solve: bool = False, after: int = 0
 ) -> Table:
-    """The commands take turns, so that a slow spell hits all alike."""
-    flags += f" --num-threads {args.num_threads} {'--cuda' if args.cuda else '--no-cuda'}"
-    runs: dict[str, list[list[Mark]]] = {command: [] for command in args.commands or commands}
-    for seed in range(1, args.repeats + 1):
-        for command, seeds in runs.items():
-            script, *words = shlex.split(f"{command} {flags} --seed {seed}")
-            seeds.append(timed_run(Path(script) if args.commands else _OURS / script, words))
+    runs: dict[str, list[list[Mark]]] = {}
+    for command, script, words in _turns(args, commands, flags):
+        runs.setdefault(command, []).append(timed_run(script, words))
     rows = []
     for command, seeds in runs.items():
         solved = [min((m.seconds for m in s if m.score > 0.9799), default=math.inf) for s in seeds]
@@ -101,6 +150,10 @@ def _table(
 
 def _tables(args: Args) -> Iterator[Table]:
     length = f"--total-timesteps {args.solve_steps}"
+    if "whole" in args.parts:
+        yield _whole_table(args)
+    if "calls" in args.parts:
+        yield _calls_table(args)
     if "fast" in args.parts:
         flags = f"--total-timesteps {args.steps} --exploration-steps {args.steps // 6 + 1}"
         yield _table(

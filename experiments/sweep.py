@@ -18,10 +18,10 @@ import tyro
 from tqdm import tqdm
 
 from mazes import MAZES, UserError, digest, note
-from protoseq.harness.flags import Count, Natural, check_ranges
-from protoseq.harness.process import shell_line, short_errors
+from protoseq.harness.endings import shell_line, short_errors
+from protoseq.harness.ranges import Count, Natural, check_ranges
 
-from ._jobs import Job, maze_hash, stored_run
+from ._jobs import Job, maze_hash
 from ._launchers import on_cores, on_submitit, signals_interrupt
 
 _TEXT_FLAGS = "exp-name", "wall-symbols", "wandb-project-name", "wandb-entity"
@@ -46,7 +46,7 @@ class Args:
     num_threads: Count = 1
     """CPU threads per run"""
     workers: Count | None = None
-    """runs at a time; if None, as many as the cores allow, four for each GPU, or 256 on Slurm"""
+    """runs at a time; if None, as many as the cores allow, or 256 on Slurm"""
     launcher: Literal["cores", "slurm", "submitit-local"] = "cores"
     """where to run; submitit-local tries the Slurm path on this machine, with all runs at once"""
     partition: str | None = None
@@ -114,9 +114,6 @@ def _job(script: str, env_id: str, seed: int, values: list[str], args: Args) -> 
             raise UserError(f"total-timesteps must be a number, not {named[at + 1]!r}") from None
         del named[at : at + 2]
     folder = args.out / _folder(env_id, name, named, seed)
-    before = args.out / _folder(env_id, name.replace("gps_plus", "gps"), named, seed)
-    if not folder.exists() and stored_run(before).get("script") == path.name:
-        folder = before  # a run of GPS+, from when gps.py held that too
 
     command = [sys.executable, str(path), *flags, "--env-id", env_id, "--seed", str(seed)]
     command += ["--num-threads", str(args.num_threads), "--run-dir", str(folder)]
@@ -138,7 +135,7 @@ def _flag_and_value(word: str) -> list[str]:
 
 
 def _jobs(args: Args) -> list[Job]:
-    mazes = [name for each in args.env_ids for name in (MAZES if each == "all" else [each])]
+    mazes = [name for given in args.env_ids for name in (MAZES if given == "all" else [given])]
     grid = [sum(choice, []) for choice in itertools.product(*map(_choices, args.grid))]
     jobs: dict[Path, Job] = {}
     for seed, maze, script, values in itertools.product(args.seeds, mazes, args.scripts, grid):
@@ -183,8 +180,9 @@ def main(args: Args) -> None:
 def run_all(sweeps: list[Args], args: Args) -> None:
     """The runs of several sweeps as one, seed by seed, in the way that `args` say."""
     check_ranges(args)
-    each_seed = [replace(each, seeds=(seed,)) for seed in args.seeds for each in sweeps]
-    jobs = list({job.folder: job for each in each_seed for job in _jobs(each)}.values())
+    seeds = dict.fromkeys(seed for one in sweeps for seed in one.seeds)
+    by_seed = [replace(one, seeds=(seed,)) for seed in seeds for one in sweeps if seed in one.seeds]
+    jobs = list({job.folder: job for one in by_seed for job in _jobs(one)}.values())
     redo = _settle_stale(jobs, args)
     left = [job for job in jobs if job in redo or not job.finished()]
     print(f"{len(jobs)} runs in {args.out}: {len(jobs) - len(left)} finished, {len(left)} to run")

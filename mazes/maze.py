@@ -31,6 +31,7 @@ MAZES = {
     "24x24_obstacles_25": (10, 20),
 }
 EASY_MAZES = "8x8", "16x16", "24x24", "16x16_corridors"  # they get shorter runs
+HARDEST_MAZE = "16x16_obstacles_25"  # and this one longer runs
 
 
 def is_maze(name: str) -> bool:
@@ -95,7 +96,6 @@ class Maze:
         self.successor = successors(walls)
         self.observe = OBSERVATIONS[observation](walls)
         self._remark = ""
-        self.flags: dict[str, Any] = {}  # those of a run that it was made for
 
         sizes = {"train": train_size, "val": val_size, "test": test_size}
         low, high = min_distance, max_distance

@@ -1,6 +1,6 @@
 """The observations. Each takes cell indices, single or in arrays, and knows the walls."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from .errors import UserError
 from .grid import Walls
 
-GRID_AGENT, GRID_GOAL = 10, 8  # their codes in the first channel of `grid`
 _EMPTY, _WALL, _START, _GOAL, _AGENT = GRID_COLOURS = np.array(
-    [(1, 0, 0), (2, 7, 0), (11, 1, 0), (GRID_GOAL, 2, 0), (GRID_AGENT, 5, 0)], np.uint8
+    [(1, 0, 0), (2, 7, 0), (11, 1, 0), (8, 2, 0), (10, 5, 0)], np.uint8
 )
 _AGENT_PATCH, _GOAL_PATCH = 7, 3
 _THERMOMETER = 16
@@ -43,10 +42,16 @@ class Compact:
             return np.concatenate([patches, row, column], axis=1, dtype=np.float32)
 
         self._agent, self._goal = surroundings(_AGENT_PATCH), surroundings(_GOAL_PATCH)
+        self._remembered = lru_cache(20_000)(self._join)  # a run meets the same few pairs
         bound = max(1, side / 8)
         self.space = Box(-bound, bound, self(0, 0, 0).shape, np.float32)
 
     def __call__(self, agent: Any, goal: Any, start: Any = None) -> np.ndarray:
+        if type(agent) is int and type(goal) is int:
+            return self._remembered(agent, goal).copy()
+        return self._join(agent, goal)
+
+    def _join(self, agent: Any, goal: Any) -> np.ndarray:
         down = self._offset[self._rows[goal] - self._rows[agent]]
         right = self._offset[self._columns[goal] - self._columns[agent]]
         return np.concatenate((down, right, self._agent[agent], self._goal[goal]), axis=-1)
@@ -76,7 +81,6 @@ class Grid:
         if min(walls.shape) < 4:
             raise UserError("the CNN needs a map of at least 4x4; use --observation compact")
         self._map = np.where(walls.ravel(), _WALL[:, None], _EMPTY[:, None])
-        self.bare: Any = self._map.reshape(3, *walls.shape)
         self.space = Box(0, 11, (3, *walls.shape), np.uint8)
 
     def __call__(self, agent: Any, goal: Any, start: Any = None) -> np.ndarray:
@@ -103,7 +107,7 @@ class Local(Grid):
         super().__init__(padded)
         cells = np.arange(padded.size).reshape(padded.shape)
         self._windows = sliding_window_view(cells, (_AGENT_PATCH,) * 2).reshape(walls.size, -1)
-        self.space, self.bare = Box(0, 11, (3, _AGENT_PATCH, _AGENT_PATCH), np.uint8), None
+        self.space = Box(0, 11, (3, _AGENT_PATCH, _AGENT_PATCH), np.uint8)
 
     def __call__(self, agent: Any, goal: Any, start: Any = None) -> np.ndarray:
         seen, middle = self._windows[agent], _AGENT_PATCH**2 // 2

@@ -15,11 +15,14 @@ from unittest import mock
 import pytest
 import torch
 
+from protoseq.harness.training import TrainingEnv
+
 ROOT = Path(__file__).parents[1]
 HAS_GPU, VISIBLE = torch.cuda.is_available(), os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 BOTH_PRESETS = ["gps", "dqn", "dar", "temporl"]
 MAZE_SCRIPTS = [*BOTH_PRESETS, "gps_plus", "gps_her", "dqn_her"]
 SCRIPTS = [*MAZE_SCRIPTS, "gps_continuous_action"]
+ONE_SIZE = "dqn", "dar", "temporl", "dqn_her", "gps_plus"  # they have --layers
 
 # Its first import closes the streams of all log handlers. Later, one of them may be pytest's.
 with suppress(ImportError):
@@ -56,7 +59,7 @@ def ctrl_c_works():
 
 def tiny_flags(name, *flags):
     """The flags of a run that takes a fraction of a second. Later flags win."""
-    networks = ["--actor-layers", "--critic-layers"] if "gps" in name else ["--layers"]
+    networks = ["--layers"] if name in ONE_SIZE else ["--actor-layers", "--critic-layers"]
     small = "--total-timesteps 600 --learning-starts 100 --exploration-steps 300"
     small += " --val-frequency 200 --val-size 5 --test-size 8 --buffer-size 500"
     small += " --batch-size 8 --train-frequency 16 --no-cuda --run-dir run"
@@ -66,7 +69,8 @@ def tiny_flags(name, *flags):
     else:
         words += ["--use-gumbel"] if "gps" in name else []
         named = flags[flags.index("--env-id") + 1] if "--env-id" in flags else None
-        words += [] if "-v" in str(named) else ["--env-id", "8x8", "--train-size", "10"]
+        if "-v" not in str(named):
+            words += ["--env-id", "8x8", "--train-size", "10", "--num-envs", "2"]
     return [*words, *map(str, flags)]
 
 
@@ -100,6 +104,21 @@ def train(name, *flags, **changes):
 
 def saved(folder):
     return torch.load(Path(folder, "resume.pt"), weights_only=True)
+
+
+def columns(folder, buffer="buffer"):
+    """The filled rows of a run's replay buffer, field by field."""
+    state = saved(folder)["parts"][buffer]
+    rows = min(state["added"], state["size"])
+    whole = [column["filled"].new_zeros(column["shape"]) for column in state["columns"]]
+    for column, stored in zip(whole, state["columns"]):
+        column[: len(stored["filled"])] = stored["filled"]
+    return [column[:rows] for column in whole]
+
+
+def play_one(script, env, *rest):
+    """What a script's `play_episodes` gives for one episode of this environment."""
+    return script.play_episodes([TrainingEnv(env)], *rest)
 
 
 def assert_same_training(first, second):

@@ -193,20 +193,6 @@ class Depth(Task):
         return 0.0, False
 
 
-@registered(6)
-class Sticky(Task):
-    """It pays its previous action, also across a reset."""
-
-    observation_space, previous = Discrete(9), 0
-
-    def see(self):
-        return self.np_random.integers(9)
-
-    def act(self, action):
-        reward, self.previous = float(self.previous), action + 1
-        return reward, False
-
-
 @registered(4)
 class Licensed(Risk):
     open_copies = 0
@@ -218,3 +204,64 @@ class Licensed(Risk):
 
     def close(self):
         Licensed.open_copies = 0
+
+
+@registered()
+class Rent(Task):
+    """Repeating a cue of three pays 1. On dear days each move costs a rent, whatever it is, and
+    the episode ends at a time that the agent cannot see.
+    """
+
+    observation_space, action_space = MultiDiscrete([3, 2]), Discrete(3)
+
+    def __init__(self, rent=3.0):
+        self.rent = rent
+
+    def begin(self):
+        self.is_dear, self.paid = self.np_random.integers(2), 0
+
+    def see(self):
+        self.cue = self.np_random.integers(3)
+        return self.cue, self.is_dear
+
+    def info(self):
+        return {"right": self.paid}
+
+    def act(self, action):
+        self.paid += action == self.cue
+        return float(action == self.cue) - self.rent * self.is_dear, self.moves == 40
+
+
+@registered(20)
+class Stones(Task):
+    """Six stones lead to a reward of 1. Action 0 waits, which is safe. Of the two others, the one
+    that is shown jumps on, and the other ends the episode.
+    """
+
+    observation_space, action_space = MultiDiscrete([7, 2]), Discrete(3)
+
+    def begin(self):
+        self.stone = 0
+
+    def see(self):
+        self.side = self.np_random.integers(2)
+        return self.stone, self.side
+
+    def act(self, action):
+        self.stone += action == self.side + 1
+        has_fallen = action not in (0, self.side + 1)
+        return float(self.stone == 6), has_fallen or self.stone == 6
+
+
+@registered()
+class Road(Task):
+    """Ten calm moves, ten windy ones, and both again. Go straight (0), or lean into the gust."""
+
+    observation_space, action_space = MultiDiscrete([41, 3]), Discrete(3)
+
+    def see(self):
+        self.gust = self.np_random.integers(1, 3) if self.moves // 10 % 2 else 0
+        return self.moves, self.gust
+
+    def act(self, action):
+        return float(action == self.gust), self.moves == 40

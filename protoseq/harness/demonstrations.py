@@ -16,11 +16,12 @@ from gymnasium.spaces import Discrete
 
 import mazes
 from mazes import UserError, read_text
+from protoseq.adapt.actions import action_number, signature
+from protoseq.adapt.making import bare_env, registered
 
-from .environments import bare_env
 from .files import load_results
-from .settings import check_imported, stored_kwargs
-from .spaces import action_number, signature
+from .loading import load_agent
+from .replaying import score_agent
 
 Episodes = dict[str, list[Any]]  # each under the place where it stands
 Actions = dict[str, list]  # the signature of an action space
@@ -29,7 +30,11 @@ _MOVES = signature(Discrete(len(mazes.MOVES)))
 
 
 def read_demonstrations(
-    source: str | None, env_id: str | None, env_kwargs: dict, num_actions: int | None
+    source: str | None,
+    env_id: str | None,
+    env_kwargs: dict,
+    num_actions: int | None,
+    script: str | None = None,
 ) -> tuple[list[list[int]], int | None]:
     """The episodes of `source`, with their actions numbered from 0; and the number of actions, or
     None for a maze's four moves. Without an environment or a number, the source must tell.
@@ -38,7 +43,7 @@ def read_demonstrations(
         raise UserError("give --env-id or --num-actions, not both")
     given = signature(Discrete(num_actions)) if num_actions else None
     given = _actions_of(env_id, env_kwargs) if env_id else given
-    episodes, own = _episodes(source, bool(given)) if source else ({}, None)
+    episodes, own = _episodes(source, script, env_id) if source else ({}, None)
     if own and given and own != given and (env_id or _count(own) != num_actions):
         raise UserError(f"{source} has the actions {own}, not {given}")
     actions = own or given or _MOVES
@@ -49,13 +54,10 @@ def read_demonstrations(
     numbered = [_numbered(place, each, actions) for place, each in episodes.items() if len(each)]
     if not numbered:
         raise UserError(f"{source}: there is no episode to learn from")
-    lengths, first = (
-        sorted(map(len, numbered)),
-        next(each for each in episodes.values() if len(each)),
-    )
-    start = " ".join(
-        str(np.array(action, float).astype(int).squeeze().tolist()) for action in first[:12]
-    )
+    lengths = sorted(map(len, numbered))
+    first = next(filter(len, episodes.values()))
+    shown = [np.array(action, float).astype(int).squeeze().tolist() for action in first[:12]]
+    start = " ".join(map(str, shown))
     print(f"Read {len(numbered)} episodes of {lengths[0]} to {lengths[-1]} moves from {source}")
     print(f"The first begins: {start}")
     return numbered, count
@@ -93,12 +95,14 @@ def _numbered(place: str, episode: Any, actions: Actions) -> list[int]:
     return [action_number(actions, np.array(action, float)) for action in episode]
 
 
-def _episodes(source: str, actions_known: bool) -> tuple[Episodes, Actions | None]:
+def _episodes(
+    source: str, script: str | None, env_id: str | None
+) -> tuple[Episodes, Actions | None]:
     path = Path(source)
     if not path.exists() or (path / "data" / "metadata.json").exists():
         return _minari(source)
     if runs := [path] if path.name == "test.json" else sorted(path.rglob("test.json")):
-        return _runs(runs, actions_known)
+        return _runs(runs, script, env_id)
     if not path.is_dir():
         return _file(path, alone=True), None
     found = [_file(each, alone=False) for each in sorted(path.glob("[!.]*")) if each.is_file()]
@@ -127,17 +131,32 @@ def _arrays(path: Path) -> Any:
         return content.tolist()
     if "actions" not in content:
         raise UserError(f"{path} has no array named actions, only {', '.join(content)}")
-    actions, cuts = content["actions"], set[int]()
-    for name in content.keys() - {"actions"}:
-        if re.fullmatch(r"dones?|terminals?|terminat\w+|truncat\w+|timeouts?", name):
-            cuts |= set(np.flatnonzero(content[name]) + 1)
-        elif name in ("episode_starts", "episode_ends") and len(content[name]) == len(actions):
-            cuts |= set(np.flatnonzero(content[name]) + (name == "episode_ends"))
-        elif name in ("episode_starts", "episode_ends"):  # as indices
-            cuts |= set(content[name])
+    actions = content.pop("actions")
+    cuts = {
+        cut for name, marks in content.items() for cut in _cuts(path, name, marks, len(actions))
+    }
     if not cuts:
         raise UserError(f"{path} does not say where episodes end; add dones or episode_ends")
-    return [each.tolist() for each in np.split(actions, sorted(cuts))]
+    return [episode.tolist() for episode in np.split(actions, sorted(cuts))]
+
+
+def _cuts(path: Path, name: str, marks: np.ndarray, moves: int) -> list[int]:
+    """The places at which an array of this name says that a new episode begins."""
+    is_flag = re.fullmatch(r"dones?|terminals?|terminat\w+|truncat\w+|timeouts?", name)
+    if not is_flag and name not in ("episode_starts", "episode_ends"):
+        return []
+    marks = marks.ravel()
+    if len(marks) == moves and np.isin(marks, (0, 1)).all():
+        return (np.flatnonzero(marks) + (name != "episode_starts")).tolist()
+    if is_flag:
+        raise UserError(f"{path} has {moves} actions, so {name} needs as many 0s and 1s")
+    are_places = len(marks) and (marks % 1 == 0).all() and (np.diff(marks) > 0).all()
+    if are_places and name == "episode_starts" and marks[0] == 0 and marks[-1] < moves:
+        return marks.astype(int).tolist()
+    if are_places and name == "episode_ends" and marks[0] >= 0 and marks[-1] == moves:
+        return marks.astype(int).tolist()
+    meaning = "from 0" if name == "episode_starts" else f"one past each end, up to {moves}"
+    raise UserError(f"the {name} of {path} must be rising indices of its actions, {meaning}")
 
 
 def _parsed(path: Path, text: str) -> Any:
@@ -166,21 +185,32 @@ def _nested(path: Path, content: Any) -> Episodes:
     return _checked(path, {f"{path}, episode {k}": each for k, each in enumerate(episodes, 1)})
 
 
-def _long(rows: dict[str, list[str]], episode: list[int], action: list[int]) -> Episodes:
-    """Rows with a move each, and the columns that hold its episode, if any, and its action."""
-    episodes: Episodes = {}
+def _long(
+    rows: dict[str, list[str]], episode: list[int], step: list[int], action: list[int]
+) -> Episodes:
+    """Rows with a move each, and the columns of its action, and of its episode and step if any."""
+    moves: dict[str, dict[float, list[str]]] = {}  # by episode, and by step
     firsts: dict[str, str] = {}  # the place of each episode's first row
-    for place, row in rows.items():
-        if len(row) <= max(episode + action):
+    for count, (place, row) in enumerate(rows.items()):
+        if len(row) <= max(episode + step + action):
             raise UserError(f"{place}: this row has fewer cells than the header")
         name = row[episode[0]] if episode else "only"
         if not name or name.isdigit() != next(iter(firsts), name).isdigit():
             raise UserError(f"{place}: {name!r} is unlike the names of the other episodes")
-        if name in firsts and name != next(reversed(firsts)):
+        if not step and name in firsts and name != next(reversed(firsts)):
             raise UserError(f"{place}: this mixes the rows of two episodes; sort them by episode")
-        move = [row[column] for column in action]
-        episodes.setdefault(firsts.setdefault(name, place), []).append(move)
-    return episodes
+        so_far = moves.setdefault(firsts.setdefault(name, place), {})
+        when = row[step[0]] if step else str(count)
+        if not re.fullmatch(r"\d+(\.\d*)?(e[-+]?\d+)?", when) or float(when) in so_far:
+            raise UserError(f"{place}: the step {when!r} is no number, or stands twice")
+        so_far[float(when)] = [row[column] for column in action]
+    return {place: [by_step[k] for k in sorted(by_step)] for place, by_step in moves.items()}
+
+
+def _columns(header: list[str], pattern: str) -> list[int]:
+    """Those with this name, also as `episode_id` or `step index`, but not as `episode_return`."""
+    name = re.compile(rf"({pattern})([ _-]?(id|idx|index|no|nr|num|number))?")
+    return [k for k, title in enumerate(header) if name.fullmatch(title)]
 
 
 def _table(path: Path, text: str, alone: bool) -> Episodes:
@@ -194,12 +224,14 @@ def _table(path: Path, text: str, alone: bool) -> Episodes:
         if any(cells := [cell.strip().lower().replace(",", ".") for cell in cells]):
             rows[f"{path}, line {number}"] = cells
     header, below = next(iter(rows.values()), []), dict(list(rows.items())[1:])
-    episode, action = (
-        [k for k, name in enumerate(header) if name.startswith(word)]
-        for word in ("episode", "action")
-    )
-    if action and (episode or not alone):
-        return _long(below, episode, action)
+    episode, step = _columns(header, "episodes?"), _columns(header, "t|(time_?)?steps?")
+    action = _columns(header, r"actions?([\W_]*\d+\W?)?")
+    if action and len(episode) > 1:
+        raise UserError(f"{path} has several columns that may name the episode; keep one")
+    if action and (episode or not alone) and (episode or "episode" not in "".join(header)):
+        return _long(below, episode, step, action)
+    if any("action" in name for name in header):
+        raise UserError(f"{path} needs the columns episode and action, or action_0, action_1, ...")
 
     counting = list(map(str, range(len(header))))
     if header == ["", *counting[:-1]]:  # pandas writes a header and an index
@@ -244,29 +276,30 @@ def _checked(path: Path, episodes: Episodes) -> Episodes:
 # --- Runs and datasets, which know their actions ---
 
 
-def _runs(paths: list[Path], actions_known: bool) -> tuple[Episodes, Actions | None]:
-    """The test episodes that succeeded; where none tells, those with the upper half of returns."""
-    results = {path: load_results(path)[0] for path in paths}
-    names = {"a maze" if "per" in run else run["env_id"] for run in results.values()}
+def _runs(paths: list[Path], script: str | None, env_id: str | None) -> tuple[Episodes, Actions]:
+    """Each run's kept policy plays training episodes, since nothing may learn from its test.
+
+    Those count that succeeded; where none tells, those with the upper half of the returns.
+    """
+    runs = [load_results(path)[0] for path in paths]
+    names = {"a maze" if "maze_hash" in run else run["env_id"] for run in runs}
     if len(names) > 1:
         raise UserError(f"these runs are of several environments: {', '.join(sorted(names))}")
-    episodes = {
-        f"{path}, episode {number}": episode
-        for path, run in results.items()
-        for number, episode in enumerate(run["episodes"], 1)
-    }
+    if env_id and ":" in env_id:
+        registered(env_id)  # the user has named its module, so it may be imported
+    episodes: dict[str, Any] = {}
+    for path in paths:
+        agent = load_agent(path.with_name("best.pt"), Path(script) if script else None, cuda=False)
+        played = score_agent(agent, "train", greedy=False, epsilon=0)["episodes"]
+        episodes |= {f"{path}, episode {k}": episode for k, episode in enumerate(played, 1)}
     returns = [episode.get("return", 0) for episode in episodes.values()]
+    middle = (min(returns) + max(returns)) / 2
     good = {
         place: [action for plan in episode["plans"] for action in plan]
         for place, episode in episodes.items()
-        if episode.get("success", episode.get("return", 0) >= (min(returns) + max(returns)) / 2)
+        if episode.get("success", episode.get("return", 0) >= middle)
     }
-    first = results[paths[0]]
-    actions = _MOVES if names == {"a maze"} else first.get("actions")
-    if not actions and not actions_known:
-        check_imported(first["env_id"])
-        actions = _actions_of(first["env_id"], stored_kwargs(first))
-    return good, actions
+    return good, _MOVES if names == {"a maze"} else signature(agent.action_space)
 
 
 def _minari(source: str) -> tuple[Episodes, Actions]:

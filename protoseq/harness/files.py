@@ -1,5 +1,6 @@
 """Run folders and their files: written whole or not at all, and checked when read."""
 
+import errno
 import itertools
 import json
 import os
@@ -17,7 +18,7 @@ import torch
 
 from mazes import UserError, read_text
 
-from .process import ctrl_c_afterwards
+from .endings import ctrl_c_afterwards
 from .upgrade import FORMAT, upgrade
 
 
@@ -25,18 +26,25 @@ class InUse(UserError):
     """The file is as it was, and a later attempt may succeed."""
 
 
-def lock(folder: Path) -> filelock.BaseFileLock:
-    """Keep other processes out of a run's folder, until the lock is released."""
-    held = filelock.FileLock(folder.absolute() / ".lock", is_singleton=True)
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes out of a run's folder, where its file system has locks.
+
+    filelock's marker files are no way out elsewhere: a job that is killed would leave one behind.
+    """
+    lock = filelock.FileLock(folder.absolute() / ".lock", fallback_to_soft=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with suppress(NotImplementedError):  # some network file systems have no locks
-            held.acquire(timeout=0)
+        lock.acquire(timeout=0)
     except filelock.Timeout:
         raise UserError(f"another process is training in {folder}") from None
     except OSError as error:
-        raise UserError(f"cannot write {folder}: {error}") from error
-    return held
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise UserError(f"cannot write {folder}: {error}") from error
+    try:
+        yield
+    finally:
+        lock.release(force=True)
 
 
 def new_run_dir(*parts: object) -> Path:
@@ -129,11 +137,23 @@ def load_results(path: Path) -> list[dict[str, Any]]:
         results = [json.loads(document) for document in documents if document.strip()]
     except ValueError as error:
         raise damaged from error
-    if not results or not all(isinstance(each, dict) and "format" in each for each in results):
+    if not results or not all(isinstance(run, dict) and "format" in run for run in results):
         raise damaged
     results = [upgrade(path, result) for result in results]
     for result in results:
         whole = all(isinstance(result.get(key), kind) for key, kind in _RESULT_KEYS.items())
-        if not whole or result.keys().isdisjoint(["asr", "return"]):
+        if not whole or result.keys().isdisjoint(["asr", "return", "val"]):
             raise damaged
     return results
+
+
+def stored_run(folder: Path) -> dict[str, Any]:
+    """What the run in a folder says about itself; nothing, if there is none."""
+    if not (folder / "resume.pt").exists() and not (folder / "test.json").exists():
+        return {}
+    for name, kind in ("best.pt", "checkpoint"), ("resume.pt", "resume"):
+        with suppress(UserError):  # whoever cannot do without a file reports its damage
+            return load(folder / name, kind)
+    with suppress(UserError):
+        return load_results(folder / "test.json")[0]
+    return {}

@@ -1,76 +1,35 @@
-"""Play a policy and score it: on a maze by its tasks, and elsewhere from fixed reset seeds.
+"""Score a policy: on a maze by its tasks, and elsewhere from fixed reset seeds.
 
 A run, a replay and a video use either way through the same methods.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from copy import copy
-from dataclasses import dataclass, field
-from functools import cached_property
 from statistics import fmean
 from typing import Any
 
 import gymnasium
 import numpy as np
 import torch
+from gymnasium.wrappers import RecordEpisodeStatistics
 from torch import nn
 
 import mazes
 from mazes import UserError
+from protoseq.adapt.actions import own_action, own_plans, policy_space
+from protoseq.adapt.carried import State
+from protoseq.adapt.conversion import Converted
+from protoseq.adapt.layers import outermost, wrapper_names
+from protoseq.adapt.limits import describe_limit, our_limit
+from protoseq.adapt.trial import as_number
+from protoseq.randomness import EVALUATION_SEED, own_randomness, seed_globals
 
-from .environments import Copies, NewEnv, number, told_success, try_copies
-from .flags import RunArgs
-from .process import EVALUATION_SEED, own_randomness, seed_globals
-from .spaces import Converted, own_action, own_plans, policy_space, while_legal
-from .wrappers import describe_limit, our_limit, outermost, wrapper_names
+from .copies import Copies, NewCopies
+from .playing import Decide, Played, ask, first_memory, play_together
 
 Scores = dict[str, Any]
-Decide = Callable[[list[Any]], list[list[Any]]]  # from observations to plans of own actions
 FIRST_SEED = {"val": 10_000, "test": 20_000, "train": 30_000}
 INFO = "info/"  # before the name of a score from --info-keywords
-_BATCH_NUMBERS = 250_000  # in one batch of a maze's observations: bounds the memory of a CNN
-
-
-@dataclass
-class Played:
-    """An episode. A new environment, reset with `seed` and on a maze `task`, repeats its plans."""
-
-    seed: int
-    task: mazes.Task | None = None
-    plans: list[list[Any]] = field(default_factory=list)  # the actions made after each decision
-    total_reward: float = 0.0
-    success: bool | None = None  # None if the environment never said
-    moves: int = 0  # as a maze counts them
-    terminated: bool = False
-    info: dict[str, Any] = field(default_factory=dict)  # the last one
-
-    def reset(self, env: gymnasium.Env) -> Any:
-        if self.task is None:
-            return env.reset(seed=self.seed)[0]
-        options = {"start": self.task.start, "goal": self.task.goal}
-        return env.reset(seed=self.seed, options=options)[0]
-
-
-def _play_together(envs: list[gymnasium.Env], episodes: Sequence[Played], decide: Decide) -> None:
-    live = [(env, episode, episode.reset(env)) for env, episode in zip(envs, episodes)]
-    masked = (layer := outermost(envs[0], Converted)) and layer.mask is not None
-    while live:
-        turn, live = zip(live, decide([obs for _, _, obs in live])), []
-        for (env, episode, _), plan in turn:
-            made, layer = [], outermost(env, Converted) if masked else None
-            for action in while_legal(env, plan, layer.number) if layer else plan:
-                obs, reward, episode.terminated, truncated, episode.info = env.step(copy(action))
-                made.append(layer.executed if layer else action)
-                episode.total_reward += number(reward)
-                if (success := told_success(episode.info)) is not None:
-                    episode.success = success
-                if episode.terminated or truncated:
-                    break
-            else:
-                live.append((env, episode, obs))
-            episode.plans.append(made)
 
 
 def describe(scores: Scores) -> str:
@@ -91,10 +50,11 @@ class BySeeds:
 
     logged_splits: tuple[str, ...] = ("val",)
 
-    def __init__(self, args: RunArgs, new_env: NewEnv, env: gymnasium.Env) -> None:
-        if args.maze is None and max(args.val_size, args.test_size) > 10_000:
+    def __init__(self, copies: Copies) -> None:
+        self.copies, self.args, self._env = copies, copies.problem.args, copies.first
+        self._as_before_format_5 = isinstance(copies, NewCopies)
+        if not copies.problem.maze and max(self.args.val_size, self.args.test_size) > 10_000:
             raise UserError("--val-size and --test-size can be at most 10000 on this environment")
-        self.args, self.new_env, self._env = args, new_env, env
 
     def __str__(self) -> str:
         counts = f"{self.args.val_size} for validation, {self.args.test_size} for the test"
@@ -102,15 +62,6 @@ class BySeeds:
         if our_limit(self._env) and not self.args.step_limit:
             limit += ", the default of --step-limit, since this environment registers none"
         return f"Environment {self.args.env_id}\nEpisodes: {counts}\nTime limit: {limit}"
-
-    @cached_property
-    def copies(self) -> Copies:
-        return try_copies(self.args.env_id, self.new_env)
-
-    @cached_property
-    def width(self) -> int:
-        """How many episodes are played at a time."""
-        return 25 if self.copies.repeat and self.copies.independent else 1
 
     def fingerprints(self) -> dict[str, str]:
         """What tells this problem from others, whatever it was called."""
@@ -124,55 +75,80 @@ class BySeeds:
         count = self.args.test_size if split == "test" else self.args.val_size
         return [Played(FIRST_SEED[split] + k) for k in range(count)]
 
-    def play(self, policy: nn.Module, episodes: list[Played], epsilon: float = 0) -> list[Played]:
-        """Fill in `episodes`. With probability `epsilon`, a decision is one random move instead."""
-        device = next(policy.parameters(), torch.empty(0)).device
-        rng, space = np.random.default_rng(EVALUATION_SEED), self._own_actions
+    def play(
+        self,
+        policy: nn.Module,
+        episodes: list[Played],
+        means: State,
+        epsilon: float = 0,
+        first_moves: int | None = None,
+    ) -> list[Played]:
+        """Fill in `episodes`. With probability `epsilon`, a decision is one random move instead.
 
-        def decide(observations: list[np.ndarray]) -> list[list[Any]]:
-            output = policy(torch.as_tensor(np.array(observations), device=device))
-            plans = own_plans(space, output.cpu().numpy())
-            for row in np.flatnonzero(rng.random(len(plans)) < epsilon) if epsilon else ():
-                ours = policy_space(space)
-                action = rng.uniform(-1, 1, ours.shape) if ours.shape else rng.integers(ours.n)
-                plans[row] = [own_action(space, action)]
-            return plans
+        `means` are those of the wrappers that normalise observations.
+        """
+        device = next(policy.parameters(), torch.empty(0)).device
+        rng, space = np.random.default_rng(EVALUATION_SEED), self._env.action_space
+
+        def decider(envs: list[gymnasium.Env]) -> Decide:
+            memory = first_memory(policy, len(envs), device)
+
+            def decide(rows: list[int], observations: list[Any]) -> list[list[Any]]:
+                obs = torch.as_tensor(np.array(observations), device=device)
+                plans = own_plans(space, ask(policy, obs, memory, rows))
+                for k in np.flatnonzero(rng.random(len(plans)) < epsilon) if epsilon else ():
+                    plans[k] = [_random_action(envs[rows[k]], rng)]
+                return [plan[:first_moves] for plan in plans] if first_moves else plans
+
+            return decide
 
         modes = {module: module.training for module in policy.modules()}
         try:
             policy.eval()
             with own_randomness(device), torch.no_grad():
-                return self.play_by(decide, episodes, self.new_env, self.width)
+                return self._play(decider, episodes, means, self.copies.width)
         finally:
             for module, training in modes.items():
                 module.training = training
 
-    @cached_property
-    def _own_actions(self) -> Any:
-        with self.new_env() as env:
-            return env.action_space
-
-    def play_by(
-        self, decide: Decide, episodes: list[Played], new_env: NewEnv, width: int
+    def play_function(
+        self,
+        function: Callable[[Any], Any],
+        episodes: list[Played],
+        means: State,
+        view: Callable[[gymnasium.Env], gymnasium.Env],
     ) -> list[Played]:
-        """Where episodes repeat, each gets a new environment, so that nothing carries over."""
-        with ExitStack() as stack:
-            for first in range(0, len(episodes), width):
-                some = episodes[first : first + width]
-                if not first or self.width > 1:
-                    stack.close()
-                    envs = [stack.enter_context(new_env()) for _ in some]
+        """One episode after the other, since the function may have a memory. It sees the `view`."""
+
+        def decide(rows: list[int], observations: list[Any]) -> list[list[Any]]:
+            return [[function(observations[0])]]
+
+        with own_randomness():
+            return self._play(lambda envs: decide, episodes, means, 1, view)
+
+    def _play(
+        self,
+        decider: Callable[[list[gymnasium.Env]], Decide],
+        episodes: list[Played],
+        means: State,
+        width: int,
+        view: Callable[[gymnasium.Env], gymnasium.Env] = lambda env: env,
+    ) -> list[Played]:
+        for first in range(0, len(episodes), width):
+            some = episodes[first : first + width]
+            with self.copies.lend(len(some), means) as envs:
                 if width == 1:  # for an environment that draws from the global streams
                     seed_globals(some[0].seed)
-                _play_together(envs, some, decide)
+                counts_games = not self._as_before_format_5
+                play_together(list(map(view, envs)), some, decider(envs), counts_games)
                 for env, episode in zip(envs, some):
                     self._close(env, episode)
         return episodes
 
     def _close(self, env: Any, episode: Played) -> None:
         """Take the last notes on an episode, in the environment as it has left it."""
-        if recorder := outermost(env, gymnasium.wrappers.RecordEpisodeStatistics):
-            episode.total_reward = number(recorder.episode_returns)  # as in CleanRL
+        if self._as_before_format_5 and (recorder := outermost(env, RecordEpisodeStatistics)):
+            episode.total_reward = as_number(recorder.episode_returns)
         if not math.isfinite(episode.total_reward):
             cause = f"the episode of seed {episode.seed} returns {episode.total_reward}"
             raise UserError(f"{cause}, so no score is true; mend the environment's reward")
@@ -185,8 +161,9 @@ class BySeeds:
         if any(episode.success is not None for episode in episodes):
             scores["asr"] = fmean(bool(episode.success) for episode in episodes)
         if limit := our_limit(self._env):
-            moves = [0 if each.terminated else sum(map(len, each.plans)) for each in episodes]
-            scores["cut"] = moves.count(limit._max_episode_steps) / len(episodes)
+            unfinished = [episode for episode in episodes if not episode.terminated]
+            lengths = [sum(map(len, episode.plans)) for episode in unfinished]
+            scores["cut"] = lengths.count(limit._max_episode_steps) / len(episodes)
         for name in self.args.info_keywords:
             scores[INFO + name] = fmean(episode.info[name] for episode in episodes)
         return scores
@@ -195,15 +172,35 @@ class BySeeds:
         """The policy with the greatest is kept."""
         return [scores["return"], scores["moves_per_decision"]]
 
-    def to_json(self, episodes: Sequence[Played]) -> list[dict[str, Any]]:
+    def outcomes(self, episodes: Sequence[Played]) -> list[dict[str, Any]]:
+        """As a test.json has them, but without their plans."""
         told = any(episode.success is not None for episode in episodes)
         return [
             {"seed": episode.seed, "return": episode.total_reward}
             | ({"success": bool(episode.success)} if told else {})
-            | {"plans": [np.asarray(plan).tolist() for plan in episode.plans]}
             | ({"info": episode.info} if episode.info else {})
             for episode in episodes
         ]
+
+    def to_json(self, episodes: Sequence[Played]) -> list[dict[str, Any]]:
+        return [
+            outcome | {"plans": self._plans_to_json(episode.plans)}
+            for outcome, episode in zip(self.outcomes(episodes), episodes)
+        ]
+
+    def _plans_to_json(self, plans: list[list[Any]]) -> list[Any]:
+        return [np.asarray(plan).tolist() for plan in plans]
+
+
+def _random_action(env: gymnasium.Env, rng: np.random.Generator) -> Any:
+    space, conversion = policy_space(env.action_space), outermost(env, Converted)
+    if space.shape:
+        action = rng.uniform(-1, 1, space.shape)
+    elif conversion and conversion.legal is not None:
+        action = rng.choice(np.flatnonzero(conversion.legal))
+    else:
+        action = rng.integers(space.n)
+    return own_action(env.action_space, action)
 
 
 def _info_number(info: dict[str, Any], name: str) -> float:
@@ -222,12 +219,10 @@ class ByTasks(BySeeds):
     """Each task of a maze's split is played once, and scored by ASR, PER and SGF."""
 
     logged_splits = ("train", "val")
-    copies = Copies(repeat=True, differ=False, independent=True)
 
-    def __init__(self, args: RunArgs, new_env: NewEnv, env: gymnasium.Env) -> None:
-        super().__init__(args, new_env, env)
-        self.maze: mazes.Maze = env.get_wrapper_attr("maze")
-        self.width = max(1, _BATCH_NUMBERS // math.prod(self.maze.observe.space.shape))
+    def __init__(self, copies: Copies) -> None:
+        super().__init__(copies)
+        self.maze: mazes.Maze = self._env.get_wrapper_attr("maze")
 
     def __str__(self) -> str:
         return f"Maze {self.args.env_id}: {self.maze}"
@@ -241,42 +236,47 @@ class ByTasks(BySeeds):
         return {"walls": walls, "splits": splits, "marked": self.maze.marked}
 
     def episodes(self, split: str) -> list[Played]:
-        return [Played(*each) for each in enumerate(self.maze.splits[split], FIRST_SEED[split])]
+        tasks = enumerate(self.maze.splits[split], FIRST_SEED[split])
+        return [Played(seed, task) for seed, task in tasks]
 
     def _close(self, env: Any, episode: Played) -> None:
         """The maze itself says how an episode ended, whatever its wrappers do with `info`."""
         super()._close(env, episode)
-        env, cells = env.unwrapped, (episode.task or ())[:2]
-        if [env.start, env.goal] != [mazes.cell_index(env.walls, cell) for cell in cells]:
+        maze_env, cells = env.unwrapped, (episode.task or ())[:2]
+        if [maze_env.start, maze_env.goal] != [mazes.cell_index(self.maze.walls, c) for c in cells]:
             advice = "its reset must pass `options` on to the maze"
             raise UserError(f"a wrapper loses the task: {advice}")
-        episode.success, episode.moves = env.cell == env.goal, env.moves
+        episode.success, episode.moves = maze_env.cell == maze_env.goal, maze_env.moves
 
     def scores(self, episodes: Sequence[Played]) -> Scores:
         """ASR over all episodes; PER and SGF over the solved ones, or None where there are none."""
-        solved = [
-            (e.task.distance / e.moves, len(e.plans)) for e in episodes if e.success and e.task
-        ]
-        per, sgf = map(fmean, zip(*solved)) if solved else (None, None)
+        solved = [(episode, episode.task) for episode in episodes if episode.success]
+        per = sgf = None
+        if solved:
+            per = fmean(task.distance / episode.moves for episode, task in solved if task)
+            sgf = fmean(len(episode.plans) for episode, _ in solved)
         return {"asr": 0, "per": per, "sgf": sgf} | super().scores(episodes)
 
     def merit(self, scores: Scores) -> list[float]:
         return [scores["asr"], scores["return"]]
 
-    def to_json(self, episodes: Sequence[Played]) -> list[dict[str, Any]]:
-        """A plan is a string of digits, unless a wrapper has made other actions of the moves."""
-        by_chance, stored = self.maze.slip or wrapper_names(self._env), super().to_json(episodes)
-        for episode, each in zip(episodes, stored):
-            moves = [move for plan in each["plans"] for move in plan]
-            if all(type(move) is int and 0 <= move <= 9 for move in moves):
-                each["plans"] = ["".join(map(str, plan)) for plan in each["plans"]]
-            each |= episode.task._asdict() if episode.task else {}
-            del each["return"]
+    def outcomes(self, episodes: Sequence[Played]) -> list[dict[str, Any]]:
+        by_chance = self.maze.slip or wrapper_names(self._env)
+        outcomes = super().outcomes(episodes)
+        for episode, outcome in zip(episodes, outcomes):
+            outcome |= episode.task._asdict() if episode.task else {}
+            del outcome["return"]
             if not by_chance:
-                del each["seed"]
-        return stored
+                del outcome["seed"]
+        return outcomes
+
+    def _plans_to_json(self, plans: list[list[Any]]) -> list[Any]:
+        """A plan is a string of digits, unless a wrapper has made other actions of the moves."""
+        if all(type(move) is int and 0 <= move <= 9 for plan in plans for move in plan):
+            return ["".join(map(str, plan)) for plan in plans]
+        return super()._plans_to_json(plans)
 
 
-def way_of_scoring(args: RunArgs, new_env: NewEnv, env: gymnasium.Env) -> BySeeds:
-    on_maze = args.maze is not None and isinstance(getattr(env.unwrapped, "maze", 0), mazes.Maze)
-    return ByTasks(args, new_env, env) if on_maze else BySeeds(args, new_env, env)
+def way_of_scoring(copies: Copies) -> BySeeds:
+    has_tasks = isinstance(getattr(copies.first.unwrapped, "maze", None), mazes.Maze)
+    return ByTasks(copies) if copies.problem.maze and has_tasks else BySeeds(copies)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,16 @@ from PIL import Image
 
 import mazes
 from mazes import UserError
+from protoseq.adapt.carried import State
+from protoseq.adapt.conversion import Converted
+from protoseq.adapt.layers import outermost
+from protoseq.randomness import own_randomness, seed_globals
 
+from .copies import Copies
 from .files import replacing
-from .process import own_randomness, seed_globals
-from .scoring import Played
+from .playing import Played
 
 EPISODES = 5  # in a video
-NewScreen = Callable[[str], gymnasium.Env]  # takes a render_mode
 
 
 def _maze_frames(env: gymnasium.Env, episode: Played, task: mazes.Task) -> Iterator[Image.Image]:
@@ -38,11 +41,16 @@ def _maze_frames(env: gymnasium.Env, episode: Played, task: mazes.Task) -> Itera
 def _rendered_frames(env: gymnasium.Env, episode: Played) -> Iterator[Image.Image]:
     """At most about 150 pictures of an episode."""
     actions = [action for plan in episode.plans for action in plan]
+    conversion = outermost(env, Converted)
     yield _picture(env)
     for left, action in zip(reversed(range(len(actions))), actions):
-        env.step(copy(action))
+        if conversion and not conversion.is_legal(action):
+            return  # as with an early end, this episode has not repeated from its seed
+        _, _, terminated, truncated, _ = env.step(copy(action))
         if left % (1 + len(actions) // 150) == 0:
             yield _picture(env)
+        if terminated or truncated:
+            return
 
 
 def _picture(env: gymnasium.Env) -> Image.Image:
@@ -50,9 +58,8 @@ def _picture(env: gymnasium.Env) -> Image.Image:
     try:
         pixels = np.asarray(env.render())
     except Exception as error:
-        advice = "; without a display, set MUJOCO_GL=egl or osmesa" * hasattr(
-            env.unwrapped, "model"
-        )
+        is_mujoco = hasattr(env.unwrapped, "model")
+        advice = "; without a display, set MUJOCO_GL=egl or osmesa" if is_mujoco else ""
         raise UserError(f"cannot film: render() gives {error!r}{advice}") from error
     if pixels.ndim not in (2, 3):
         raise UserError("cannot film: this environment does not render as rgb_array")
@@ -64,30 +71,26 @@ def _picture(env: gymnasium.Env) -> Image.Image:
     return image
 
 
-def frames(new_env: NewScreen, episode: Played) -> Iterator[Image.Image]:
+def frames(copies: Copies, episode: Played, means: State) -> Iterator[Image.Image]:
     if sys.platform == "linux":  # pygame then looks for no display
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    try:
-        env = new_env("rgb_array")
-    except Exception as error:  # the same environment was made without a render_mode
-        raise UserError(f"cannot film: render_mode='rgb_array' gives {error!r}") from error
-    with env:
+    env, task = copies.screen, episode.task
+    with copies.scoring_on([env], means):
         seed_globals(episode.seed)
         episode.reset(env)
-        task = episode.task
         yield from _maze_frames(env, episode, task) if task else _rendered_frames(env, episode)
 
 
-def check_filming(new_env: NewScreen, unplayed: Played) -> None:
+def check_filming(copies: Copies, unplayed: Played) -> None:
     """Fail now rather than after the training."""
     with own_randomness():
-        list(frames(new_env, unplayed))
+        list(frames(copies, unplayed, {}))
 
 
-def write_gif(path: Path, new_env: NewScreen, episodes: Sequence[Played]) -> None:
+def write_gif(path: Path, copies: Copies, episodes: Sequence[Played], means: State) -> None:
     def images() -> Iterator[Image.Image]:
         for episode in episodes[:EPISODES]:
-            for frame in frames(new_env, episode):
+            for frame in frames(copies, episode, means):
                 yield frame
             yield from [frame] * 6  # a pause at the end
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,17 +13,22 @@ from protoseq.harness.flags import BOOKKEEPING
 from .results import Result
 
 _HASHES = {"maze_hash", "task_hash", "trained_on", "start_hash", "decoder_hash"}
-_ALWAYS = {"decoder", "start"}  # what was learnt elsewhere is named even in a table of one row
-_BY_MAZE = {"total_timesteps", "min_distance", "max_distance", "step_limit", *_HASHES}
-_BY_MAZE |= {"wrappers", "env_kwargs", "env_version"}
+_ALWAYS_SHOWN = {
+    "decoder",
+    "start",
+}  # what was learnt elsewhere is named even in a table of one row
+_SET_BY_THE_MAZE = {"total_timesteps", "min_distance", "max_distance", "step_limit", *_HASHES}
+_SET_BY_THE_MAZE |= {"num_envs", "wrappers", "env_kwargs", "env_version"}
 # These change the problem or the budget, so they are named between any two methods that differ.
 _CONDITIONS = {"total_timesteps", "step_limit", "train_size", "val_size", "min_distance"}
 _CONDITIONS |= {"max_distance", "reward", "slip", "env_kwargs", "wrappers", "env_version"}
+_CONDITIONS |= {"observation"}
 _UNNAMED = {"seed", "decoder_width", *BOOKKEEPING}
 _Settings = dict[str, str]
 
 
-class Group(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Group:
     """The runs of one method with one set of settings on one maze or environment, by seed."""
 
     maze: str
@@ -34,6 +40,10 @@ class Group(NamedTuple):
     @property
     def first(self) -> Result:
         return next(iter(self.runs.values()))
+
+    @property
+    def results(self) -> list[Result]:
+        return list(self.runs.values())
 
 
 class _Key(NamedTuple):
@@ -56,8 +66,11 @@ def _defaults(results: list[Result]) -> dict[Any, dict[str, Any]]:
 
 def _settings(result: Result, defaults: dict, decoders: dict, merge_versions: bool) -> _Settings:
     values = defaults[None] | defaults[result.get("script")] | result["args"]
-    values |= {key: result[key] for key in ("script", "replay", "start", *_HASHES) if key in result}
-    values |= {"total_timesteps": result["step"]}
+    about_the_run = "script", "replay", "split", "start", *_HASHES
+    values |= {key: result[key] for key in about_the_run if key in result}
+    # Seeds that stop early, each at its own step, are still one method. Tables show their moves.
+    planned = result["args"].get("total_timesteps") if "seconds" in result else None
+    values["total_timesteps"] = planned or result["step"]
     if name := decoders.get(values.get("decoder_hash")):
         values["decoder"] = name
     else:  # the usual decoder, whose last digits depend on the processor that trained it
@@ -96,52 +109,67 @@ def _methods(keys: list[_Key]) -> dict[_Key, str]:
     """Each is named by the settings in which it differs from its namesakes, on any maze, and by
     the conditions in which the methods on its own maze differ.
     """
-    circles: dict[tuple, list[_Key]] = defaultdict(list)
+    circles: dict[Any, list[_Key]] = defaultdict(list)
     for key in keys:
-        kind = key.algorithm, key.preset
-        for circle in (key.maze,), kind, (key.maze, *kind):
+        maze, method = key.maze, (key.algorithm, key.preset)
+        for circle in maze, method, (maze, method):
             circles[circle].append(key)
-    varying = {circle: _varying(members) for circle, members in circles.items()}
+    differs_within = {circle: _varying(members) for circle, members in circles.items()}
+
     shown = {}
     for key in keys:
-        own, kind = dict(key.settings), (key.algorithm, key.preset)
-        names = varying[kind] - _BY_MAZE | varying[key.maze, *kind] - _HASHES
-        names |= varying[key.maze,] & _CONDITIONS | _ALWAYS
-        shown[key] = {name: own[name] for name in names if name in own}
+        maze, method = key.maze, (key.algorithm, key.preset)
+        across_mazes = differs_within[method] - _SET_BY_THE_MAZE
+        on_this_maze = differs_within[maze, method] - _HASHES
+        unequal_conditions = differs_within[maze] & _CONDITIONS
+        names = across_mazes | on_this_maze | unequal_conditions | _ALWAYS_SHOWN
+        shown[key] = {name: value for name, value in key.settings if name in names}
+    _hide_lone_versions(shown)
+    _show_hashes_of_namesakes(shown)
+    return {key: _name(key, details) for key, details in shown.items()}
 
-    versions: dict[tuple, set[str]] = defaultdict(set)  # two scripts are no two versions of one
-    for key in keys:
-        if "version" in (own := dict(key.settings)):
-            versions[key.algorithm, key.preset, own.get("script")].add(own["version"])
+
+def _hide_lone_versions(shown: dict[_Key, _Settings]) -> None:
+    """Two scripts are no two versions of one."""
+
+    def script_of(key: _Key) -> tuple:
+        return key.algorithm, key.preset, dict(key.settings).get("script")
+
+    versions: dict[tuple, set[str]] = defaultdict(set)
+    for key in shown:
+        versions[script_of(key)].update(value for name, value in key.settings if name == "version")
     for key, details in shown.items():
-        if len(versions[key.algorithm, key.preset, dict(key.settings).get("script")]) < 2:
+        if len(versions[script_of(key)]) < 2:
             details.pop("version", None)
     for (algorithm, _, script), found in versions.items():
         if len(found) > 1:
             advice = "each has rows of its own, unless you give --merge-versions"
             note(f"{algorithm} was run with {len(found)} versions of {script}; {advice}")
 
-    alike: dict[tuple, list[_Key]] = defaultdict(list)  # a hash is shown where nothing else differs
+
+def _show_hashes_of_namesakes(shown: dict[_Key, _Settings]) -> None:
+    """A hash is shown only where nothing else tells two groups apart."""
+    namesakes: dict[tuple, list[_Key]] = defaultdict(list)
     for key, details in shown.items():
-        alike[*key[:3], *sorted(details.items())].append(key)
-    for members in alike.values():
+        namesakes[key.maze, key.algorithm, key.preset, *sorted(details.items())].append(key)
+    for members in namesakes.values():
         hashes = _varying(members)
         for key in members:
             shown[key] |= {name: value[:6] for name, value in key.settings if name in hashes}
-    return {key: _name(key, details) for key, details in shown.items()}
 
 
 def _name(key: _Key, details: _Settings) -> str:
-    hidden = {"replay", "script"} if "exp_name" in details else {"replay"}
+    hidden = {"replay", "split", "script"} if "exp_name" in details else {"replay", "split"}
     words = [f"{name}={details[name]}" for name in sorted(details.keys() - hidden)]
     words += [value for name, value in key.settings if name == "replay"]
+    words += [f"{value} split" for name, value in key.settings if name == "split"]
     return f"{key.algorithm} ({', '.join(words)})" if words else key.algorithm
 
 
 def group_results(results: list[Result], merge_versions: bool = False) -> list[Group]:
     runs: dict[_Key, dict[int, Result]] = defaultdict(dict)
     defaults, flags = _defaults(results), [result["args"] for result in results]
-    paths = {each.get("decoder_hash"): each.get("decoder_path") for each in flags}
+    paths = {args.get("decoder_hash"): args.get("decoder_path") for args in flags}
     decoders = {key: Path(path).name for key, path in paths.items() if key and path}
     for maze, result in zip(_maze_names(results), results, strict=True):
         settings = tuple(sorted(_settings(result, defaults, decoders, merge_versions).items()))
@@ -194,7 +222,7 @@ def choose_methods(groups: list[Group], methods: Sequence[str]) -> list[Group]:
         if new and len({group.maze for group in found}) < len(found):
             names = "; ".join(dict.fromkeys(group.method for group in found))
             raise UserError(f"--methods {old} is several methods, so name one of them: {names}")
-        chosen += [group._replace(method=new.strip() or group.method) for group in found]
+        chosen += [replace(group, method=new.strip() or group.method) for group in found]
     if len({(g.maze, g.preset, g.method) for g in chosen}) < len(chosen):
         raise UserError("--methods gives two methods the same name, or lists one twice")
     kept = {id(group.runs) for group in chosen}

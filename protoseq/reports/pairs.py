@@ -26,7 +26,7 @@ def _pairs(first: Group, second: Group) -> list[tuple[Result, Result]]:
     if first.first["task_hash"] != second.first["task_hash"]:
         note(f"{both} played different tasks, and are not paired")
         return []
-    untrained = any(len(each.runs) == 1 and not each.first["step"] for each in (first, second))
+    untrained = any(len(side.runs) == 1 and not side.first["step"] for side in (first, second))
     if untrained or len(first.runs) == len(second.runs) == 1:
         return [(a, b) for a in first.runs.values() for b in second.runs.values()]
     if lone := sorted(first.runs.keys() ^ second.runs.keys()):
@@ -95,7 +95,8 @@ def _with_holm(rows: list[list[str]], ps: list[float]) -> list[list[str]]:
 def pair_tables(groups: list[Group], reference: str) -> Iterator[Table]:
     """McNemar's test on the episodes' successes, and Wilcoxon's on each of their numbers."""
     against = f"of {reference} against the others; Holm's p corrects for all rows"
-    for some, _, (place, *_) in kinds(groups):
+    for some, names in kinds(groups):
+        place = "Maze" if "per" in names else "Environment"
         pairs, first = list(_comparisons(some, reference)), [place, "A", "B", "Seed"]
         for name in tested(some):
             both = [(row, a, b) for row, a, b in pairs if _values(a, name) and _values(b, name)]

@@ -9,10 +9,13 @@ from typing import Any
 
 from mazes import UserError, digest, note
 from protoseq.harness.files import load, load_results, replacing
+from protoseq.harness.identity import plain
 from protoseq.harness.run import Result as Result
 from protoseq.harness.scoring import INFO
 
 _EXPORT_SUFFIX = ".runs.jsonl"
+_SCORES = "asr", "per", "sgf", "return", "moves_per_decision", "cut"
+_OUTCOMES = "episodes", "task_hash", "successes", "returns", "infos"
 # The samples that the paper replays for each move: its batch size over its moves per update.
 _PAPER_SAMPLES = {"GPS": 256, "GPS-D": 256, "DQN": 128, "DAR": 128, "TempoRL": 128}
 
@@ -46,18 +49,62 @@ def find_results(paths: Iterable[Path]) -> Iterator[Path]:
     yield from {path.resolve(): path for path in found}.values()
 
 
-def read_results(path: Path) -> list[Result]:
-    """The one result of a test.json, or the many of an export."""
+def read_results(path: Path, split: str = "test") -> list[Result]:
+    """The one result of a test.json, or the many of an export. A run without a test, and with the
+    split `val` any run, gives the validation of its kept policy.
+    """
     results = load_results(path := Path(path))
     if path.name == "test.json" and path.with_name("resume.pt").exists():
-        with suppress(UserError):
-            wanted = load(path.with_name("best.pt"), "checkpoint")["args"]["total_timesteps"]
-            if wanted > (step := results[0]["step"]):
-                note(f"{path.parent} is unfinished: its score is of step {step}, not {wanted}")
+        _note_if_being_extended(path, results[0])
     try:
-        return [add_outcomes(result) | {"source": str(path)} for result in results]
-    except (LookupError, TypeError) as error:
+        if split == "val":
+            results = [result for result in results if result["history"]]  # and so no replays
+        found = [
+            _validation(result) if split == "val" or result.keys().isdisjoint(_SCORES) else result
+            for result in results
+        ]
+        return [add_outcomes(result) | {"source": str(path)} for result in found]
+    except (LookupError, TypeError, ValueError) as error:
         raise UserError(f"{path} is damaged, or is not the result of a run") from error
+
+
+def _note_if_being_extended(path: Path, result: Result) -> None:
+    with suppress(UserError, OSError):
+        if path.with_name("best.pt").stat().st_mtime >= path.stat().st_mtime:
+            wanted = load(path.with_name("best.pt"), "checkpoint")["args"]["total_timesteps"]
+            if wanted > result["args"]["total_timesteps"]:
+                cause = f"its score is of step {result['step']}, not {wanted}"
+                note(f"{path.parent} is unfinished: {cause}")
+
+
+def _validation(result: Result) -> Result:
+    """The same run with its kept policy's validation in place of its test."""
+    if result.get("split") == "val":
+        return result
+    history = [entry for entry in result["history"] if entry["split"] != "test"]
+    at_best = [entry for entry in history if entry["step"] == result["best_step"]]
+    scores = result.get("val") or next(entry for entry in at_best if entry["split"] == "val")
+    about_the_run = {
+        key: value
+        for key, value in result.items()
+        if key not in (*_SCORES, *_OUTCOMES) and not key.startswith(INFO)
+    }
+    validation = scores | about_the_run | {"split": "val", "history": history}
+    if "val_episodes" in result:
+        return validation | {"episodes": result["val_episodes"]}
+    return validation | {"task_hash": f"{result['args'].get('val_size')} for validation"}
+
+
+def folder_for(result: Result, out: Path) -> Path:
+    """Where the score of a function goes, so that it replaces only an earlier one of itself."""
+    keys = "algorithm", "preset", "seed", "env_id", "args"
+    identity = [plain(result[key]) for key in keys]
+    if not (out / "test.json").exists():
+        return out
+    [there] = load_results(out / "test.json")
+    if [there[key] for key in keys] == identity:
+        return out
+    return out / f"seed_{result['seed']}__{digest(repr(identity).encode())[:6]}"
 
 
 def add_outcomes(result: Result) -> Result:
@@ -85,13 +132,11 @@ def add_outcomes(result: Result) -> Result:
 
 def without_episodes(result: Result) -> Result:
     """The moves take a hundred times the memory of all the rest."""
-    return {key: value for key, value in result.items() if key != "episodes"}
+    return {key: value for key, value in result.items() if key not in ("episodes", "val_episodes")}
 
 
 def read_all(paths: Sequence[Path]) -> list[Result]:
-    results = [
-        without_episodes(each) for file in find_results(paths) for each in read_results(file)
-    ]
+    results = [without_episodes(run) for file in find_results(paths) for run in read_results(file)]
     if not results:
         raise UserError(f"found no finished run in {', '.join(map(str, paths)) or 'no path'}")
     return results
@@ -106,7 +151,8 @@ def export_results(results: list[Result], path: Path) -> Path:
     path = Path(str(path).removesuffix(_EXPORT_SUFFIX) + _EXPORT_SUFFIX)
     with replacing(path) as file:
         for result in results:
-            short = {key: result[key] for key in result if key not in ("episodes", "source")}
+            short = without_episodes(result)
+            short.pop("source", None)
             short["args"] = {**result["args"], "run_dir": None}
             short["history"] = [
                 {key: rounded(value) for key, value in entry.items()} for entry in result["history"]
@@ -116,9 +162,10 @@ def export_results(results: list[Result], path: Path) -> Path:
 
 
 def _share_of_samples(result: Result) -> float:
-    """How much a run under the preset `paper` replays for each move, relative to the paper."""
+    """How much a run under `paper` or `image` replays for each move, relative to the paper."""
     args, usual = result.get("args", {}), _PAPER_SAMPLES.get(result["algorithm"])
-    if usual and result.get("preset") == "paper" and {"batch_size", "train_frequency"} <= set(args):
+    is_the_papers = result.get("preset") in ("paper", "image")
+    if usual and is_the_papers and {"batch_size", "train_frequency"} <= args.keys():
         return args["batch_size"] / args["train_frequency"] / usual
     return 1
 
@@ -127,6 +174,8 @@ def caveat(results: list[Result]) -> str:
     """What the title of a table or a plot must add about these results, if anything."""
     hindsight = any(result["algorithm"].endswith("-HER") for result in results)
     text = " (HER is not the paper's protocol)" if hindsight else ""
+    if results and all(result.get("split") == "val" for result in results):
+        text += " (on the validation episodes)"
     shares = {(result["algorithm"], _share_of_samples(result)) for result in results}
     if changed := [f"{name} {100 * share:.3g}%" for name, share in sorted(shares) if share != 1]:
         text += f" ({', '.join(changed)} of the paper's samples per move)"

@@ -68,11 +68,17 @@ def interquartile_mean(strata: Sequence[Sequence[float]]) -> tuple[float, float,
 
     Each stratum weighs the same, and the bootstrap draws its seeds anew, as in rliable.
     """
-    from scipy.stats import trim_mean
+    # As if each score stood so often that all strata had this many, of which a quarter is cut.
+    count = math.lcm(*map(len, strata)) * len(strata)
+    cut = count // 4 / count
+    weights = np.concatenate([[1 / len(scores) / len(strata)] * len(scores) for scores in strata])
 
     def middle(parts: list[np.ndarray]) -> np.ndarray:
-        common = math.lcm(*map(len, strata))
-        return trim_mean(np.hstack([x.repeat(common // x.shape[1], 1) for x in parts]), 0.25, 1)
+        scores = np.hstack(parts)
+        order = scores.argsort(1)
+        up_to = weights[order].cumsum(1).clip(cut, 1 - cut)
+        kept = np.diff(up_to, axis=1, prepend=cut)
+        return (np.take_along_axis(scores, order, 1) * kept).sum(1) / (1 - 2 * cut)
 
     rng = np.random.default_rng(0)
     draws = middle([rng.choice(scores, (_RESAMPLES, len(scores))) for scores in strata])

@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from tabulate import tabulate
-
 Style = Literal["markdown", "csv", "latex"]
 # What tabulate leaves to do. A [ or * after a row's \\ would be read as its argument.
 _LATEX = {
@@ -29,6 +27,11 @@ class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
 
+    @classmethod
+    def of(cls, title: str, frame: Any) -> "Table":
+        """From a pandas DataFrame of text, whose index is left out."""
+        return cls(title, list(frame.columns), frame.to_numpy().tolist())
+
     def render(self, style: Style = "markdown") -> str:
         title, rows = " ".join(self.title.split()), [self.header, *self.rows]
         lines = [[type(cell)(" ".join(cell.split())) for cell in row] for row in rows]
@@ -48,6 +51,8 @@ def as_csv(rows: Iterable[Sequence[Any]]) -> str:
 
 
 def _markdown(title: str, lines: list[list[str]]) -> str:
+    from tabulate import tabulate  # late, since every script imports this module
+
     def escape(text: str) -> str:  # an underscore inside a word means nothing to Markdown
         plain = re.sub(r"[\\|*`<~$&]|\](?=[(\[])|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
         return f"**{plain}**" if isinstance(text, Bold) else plain
@@ -59,6 +64,8 @@ def _markdown(title: str, lines: list[list[str]]) -> str:
 
 
 def _latex(title: str, lines: list[list[str]]) -> str:
+    from tabulate import tabulate
+
     cells = [[f"\ue000{x}\ue001" if isinstance(x, Bold) else x for x in line] for line in lines]
     body = tabulate(cells, "firstrow", "latex_booktabs", disable_numparse=True)
     caption = tabulate([[title]], tablefmt="latex").splitlines()[2].removesuffix(r"\\").strip()

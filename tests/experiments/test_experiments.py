@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import tyro
-from conftest import ROOT, command, tiny_flags, train
+from conftest import ROOT, command, play_one, tiny_flags, train
 from matplotlib.figure import Figure
 
 import evaluate
@@ -326,5 +326,5 @@ def test_the_released_rule_for_eos_by_hand():
     assert policy.one_hot(logits).argmax(2).tolist() == [[2, 2, 4, 3], [4, 4, 1, 0]]
 
     env = maze_env.MazeEnv("8x8", tasks=[((0, 0), (7, 7))], step_limit=14)
-    stored, _ = script.play_episode(env, policy, [[3, 2, 4, 1] + [4] * 6], 1, args, "cpu")
+    stored, _ = play_one(script, env, policy, [[3, 2, 4, 1] + [4] * 6], 1, args, "cpu")
     assert [row[1][:4] for row in stored[:3]] == [[3, 4, 4, 4], [3, 2, 4, 1], [2, 4, 1, 4]]

@@ -139,14 +139,32 @@ def test_the_runs_are_spread_over_the_gpus(visible, cards, monkeypatch):
     assert "".join(sorted(log.read_text() for log in Path().glob("out/*/log.txt"))) == cards
 
 
-def test_few_jobs_wait_for_one_card(monkeypatch):
+def test_the_cores_that_find_no_room_on_a_card_work_too(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
-    monkeypatch.setattr(_launchers, "ThreadPoolExecutor", pool := Mock(side_effect=KeyError))
-    for flag, workers in ("--cuda", 4), ("--no-cuda", 16):
-        with pytest.raises(KeyError):
-            next(_launchers.on_cores([Mock(command=[flag])] * 20, SMALL))
-        pool.assert_called_with(workers)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
+    meet = "import os, time; open(f'{os.getpid()}.up', 'w')"
+    meet += "; print(end=os.environ['CUDA_VISIBLE_DEVICES'])"
+    meet += "\nfor _ in range(600):\n    if len(os.listdir()) >= 8: break\n    time.sleep(0.1)"
+    Path("card.py").write_text(meet)  # each waits until all six are running
+    with pytest.raises(UserError, match="6 of 6 runs failed"):
+        sweep.main(replace(SMALL, scripts=("card.py",), seeds=tuple(range(6))))
+    assert sorted(log.read_text() for log in Path().glob("out/*/log.txt")) == [*["-1"] * 2, *"0000"]
+
+
+def test_an_environment_that_lies_beside_the_script_is_watched(capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    Path("exp").mkdir()
+    shutil.copy(ROOT / "dqn.py", "exp/my_dqn.py")
+    text = "import gymnasium\n"
+    text += "gymnasium.register('Pole-v0', 'gymnasium.envs.classic_control:CartPoleEnv', {})"
+    Path("exp/beside.py").write_text(text.format("max_episode_steps=5"))
+    args = replace(SMALL, scripts=("exp/my_dqn.py --buffer-size 500",), env_ids=("beside:Pole-v0",))
+    sweep.main(args)
+    Path("exp/beside.py").write_text(text.format("max_episode_steps=6"))
+    with pytest.raises(UserError, match="1 runs are stale"):
+        sweep.main(args)
+    assert "beside.py changed since" in capsys.readouterr().err
 
 
 def test_no_array_is_larger_than_slurm_allows(monkeypatch):
@@ -223,14 +241,16 @@ def test_slurm_jobs_end_with_their_sweep_and_are_never_submitted_twice():
 @pytest.mark.parametrize("cause", ["requeue", "time limit"])
 def test_a_slurm_job_that_is_stopped_ends_with_the_same_result(cause):
     """The script waits in its first attempt, so Slurm stops it however fast the machine is."""
-    wait = "        if step > 1500 and not os.path.exists('waited'):\n"
-    wait += "            open('waited', 'w').close(), time.sleep(600)\n"
+    wait = "            if step > 1500 and not os.path.exists('waited'):\n"
+    wait += "                open('waited', 'w').close(), time.sleep(600)\n"
     edits = (
         ("import copy\n", "import copy, os, time\n"),
-        ("\n    result = run.finish", wait + "\n    result = run.finish"),
+        ("\n        return run.finish", wait + "\n        return run.finish"),
     )
     script = copy_of("dqn.py", *edits)
-    flags = "--total-timesteps 3000 --val-frequency 500 --test-size 20 --save-seconds 0"
+    flags = (
+        "--total-timesteps 3000 --val-frequency 500 --test-size 20 --save-seconds 0 --num-envs 1"
+    )
     minutes = 1 if cause == "time limit" else 10
     process = start_sweep(f"mine.py {flags}", "--launcher", "slurm", "--minutes", minutes)
     try:

@@ -28,7 +28,7 @@ def test_predict_keeps_the_rest_of_each_plan(monkeypatch):
     obs = agent.make_env().reset()[0]
     with pytest.raises(UserError, match="one observation"):
         agent.plan([obs, obs])
-    monkeypatch.setattr(agent, "plan", lambda *_: next(plans))
+    monkeypatch.setattr(agent, "_plans", lambda batch, *_: [next(plans) for _ in batch])
     state, made = None, []
     for starts in [True, True], [False, False], [True, False]:
         actions, state = agent.predict(np.stack([obs, obs]), state, np.array(starts))

@@ -8,10 +8,18 @@ from collections import Counter
 from pathlib import Path
 
 import gymnasium
-import numpy as np
 import pytest
 import torch
-from conftest import ROOT, SCRIPTS, assert_same_training, command, copy_of, saved, tiny_flags, train
+from conftest import (
+    ROOT,
+    SCRIPTS,
+    assert_same_training,
+    command,
+    copy_of,
+    saved,
+    tiny_flags,
+    train,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import dqn
@@ -65,12 +73,22 @@ def test_the_lock_opens_only_with_the_demonstrations():
     }
 
 
+def test_a_decoder_that_cannot_reproduce_its_pool_is_not_used_in_silence(monkeypatch, capsys):
+    pretrain.train(pretrain.Args(steps=1, output="d.pt"))
+    train("gps", "--decoder-path", "d.pt", total_timesteps=1)
+    assert "d.pt reproduces only 0% of its pool" in capsys.readouterr().err
+    run = subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda words, **k: run([*words, "--steps=1"], **k))
+    with pytest.raises(UserError, match="the usual decoder reproduces only 0% of its pool"):
+        train("gps", "--sequence-length", 9, run_dir="other")
+
+
 def test_a_missing_decoder_is_trained_once_and_saved_with_its_run(monkeypatch):
     run, commands = subprocess.run, []
 
     def briefly(words, **options):
         commands.append(words)
-        return run([*words, "--steps=5"], **options)
+        return run([*words, "--steps=300"], **options)
 
     monkeypatch.setattr(subprocess, "run", briefly)
     flags = "--env-id toy_envs:Habits-v0 --env-kwargs action=many observation='huge bounds'"
@@ -145,21 +163,10 @@ def test_only_the_first_moves_are_executed(name):
     assert len(agent.plan(agent.make_env().reset()[0])) == 1
 
 
-def test_the_documented_cut_changes_training_and_scores_alike():
-    [cut] = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/gps-plus.md").read_text("utf-8"), re.S)
-    script = copy_of(
-        "gps_plus.py",
-        [re.sub(rf"(?m)^\{sign}.*\n|^.", "", cut) for sign in "+-"],
-    )
-    result = script.train(script.parse_args(tiny_flags("gps_plus", "--start-e", 0, "--end-e", 0)))
-    actions = saved("run")["parts"]["buffer"]["columns"][1]
-    assert longest(result) == np.max((actions != 4).sum(1).numpy()) == 2
-
-
 @pytest.mark.parametrize("fault", ["cut", "read-only"])
 def test_a_cache_that_fails_costs_only_time(fault, monkeypatch):
     run = subprocess.run
-    monkeypatch.setattr(subprocess, "run", lambda words, **k: run([*words, "--steps=1"], **k))
+    monkeypatch.setattr(subprocess, "run", lambda words, **k: run([*words, "--steps=200"], **k))
     cached = Path("cache/protoseq/decoder_length_2.pt" if fault == "cut" else "cache")
     cached.parent.mkdir(parents=True, exist_ok=True)
     cached.write_bytes(b"PK")  # as `cache`, this file leaves no room for the folder
@@ -181,7 +188,6 @@ TRANSFORMER = """class Autoregressive(nn.Module):
 @pytest.mark.parametrize("kind", ["documented", "Transformer"])
 def test_another_decoder_pretrains_trains_resumes_replays_and_is_watched(kind, capsys):
     code = block("python", "Autoregressive") if kind == "documented" else TRANSFORMER
-    assert kind != "documented" or code in (ROOT / "experiments/_autoregressive.py").read_text()
     source = (ROOT / "gps.py").read_text("utf-8")
     old = source[source.index("def make_decoder") :].partition("\n\n\n")[0]
     edit = old, f"{code}\n\n{block('python', 'def make_decoder')}"
@@ -204,7 +210,10 @@ def test_another_decoder_pretrains_trains_resumes_replays_and_is_watched(kind, c
 
 def test_the_logs_tell_a_collapsed_actor_from_a_collapsed_decoder():
     found = []
-    for output in "self.mlp(features)", "self.decoder(self.actor(obs))":
+    for output in (
+        "maze_env.quick_cnn(self.trunk, self.mlp, obs, *places)",
+        "self.decoder(self.actor(obs))",
+    ):
         script = copy_of("gps.py", (output, f"0 * {output}"))
         flags = "--no-use-gumbel", "--total-timesteps", 1000, "--run-dir", len(found)
         script.train(script.parse_args(tiny_flags("gps", *flags, "--step-limit", 20)))

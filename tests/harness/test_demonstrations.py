@@ -10,6 +10,7 @@ import pytest
 import user_envs  # noqa: F401
 from conftest import train
 
+import evaluate
 import gps_pretrain_decoder as pretrain
 import maze_env
 from maze_env import UserError
@@ -39,6 +40,9 @@ def read_text(text, env_id=None):
         "213\n02",
         ",0,1,2\n0,2,1,3.0\n1,0,2,",
         "Episode,Reward,Action\n7,0,2\n7,0,1\n7,1,3\n8,0,0\n8,1,2",
+        "episode_return,episode_id,action\n5,0,2\n5,0,1\n5,0,3\n5,1,0\n5,1,2",
+        "episode,step,action\n0,2,3\n0,1,1\n1,1,2\n0,0,2\n1,0,0",
+        "episode,action,action_prob\n0,2,.5\n0,1,.5\n0,3,.5\n1,0,.5\n1,2,.5",
         "# episode,action\n0,2\n0,1\n0,3\n1,0\n1,2",
         json.dumps(EPISODES, indent=2),
         json.dumps({"episodes": [{"actions": each} for each in EPISODES]}),
@@ -71,6 +75,8 @@ def test_text_as_people_save_it(text, capsys):
         ("0,0,3\n0,1,1\n1,0,2", "counts up"),
         ("1 3 1 0\n2 2 3\n3 0 0", "counts up"),
         ("episode,action\n0,1\n1,1\n0,2", "mixes the rows"),
+        ("episode_return,action\n5,1\n5,2", "needs the columns episode and action"),
+        ("episode,step,action\n0,0,1\n0,0,2", "line 3: the step '0' is no number, or stands twice"),
         ("[[[0, 1, 0, 0], [1, 0, 0, 0]]]", "one-hot"),
         ("0,0,1,0\n1,0,0,0\n0,0,0,1", "one-hot"),
         ("[[1 2 3\n  0 1]\n [2 2]]", "printed array"),
@@ -98,11 +104,26 @@ def test_files_hold_the_environments_own_actions():
         {"terminations": [0, 0, 0, 0, 1], "truncations": [0, 0, 1, 0, 0]},
         {"episode_starts": [True, False, False, True, False]},
         {"episode_ends": [3, 5]},
+        {"episode_ends": [3.0, 5.0]},
+        {"episode_starts": [0, 3]},
     ],
 )
 def test_arrays_with_the_ends_of_their_episodes(ends):
     np.savez("a.npz", actions=[2, 1, 3, 0, 2], **ends)
     assert read("a.npz") == EPISODES
+
+
+@pytest.mark.parametrize(
+    ("ends", "message"),
+    [
+        ({"episode_ends": [2, 4]}, "one past each end, up to 5"),
+        ({"dones": [0, 0, 1]}, "as many 0s"),
+    ],
+)
+def test_ends_that_do_not_fit_the_actions(ends, message):
+    np.savez("a.npz", actions=[2, 1, 3, 0, 2], **ends)
+    with pytest.raises(UserError, match=message):
+        read("a.npz")
 
 
 def test_arrays_and_folders_and_no_pickle():
@@ -117,16 +138,15 @@ def test_arrays_and_folders_and_no_pickle():
             read(name)
 
 
-def test_runs_give_their_successes_and_their_actions():
-    episodes = json.loads((train("dqn", test_size=60) / "test.json").read_text())["episodes"]
-    won = [list(map(int, "".join(e["plans"]))) for e in episodes if e["success"]]
+def test_runs_give_the_successes_of_their_training_tasks_and_never_their_test():
+    folder = train("dqn", train_size=60)
+    [played] = evaluate.collect(evaluate.Args((folder,), split="train"))
+    won = [list(map(int, "".join(e["plans"]))) for e in played["episodes"] if e["success"]]
     assert read(".") == read("run/test.json") == won and 0 < len(won) < 60
 
-    train("gps", "--env-id", "Code-v0", run_dir="code", test_size=60, total_timesteps=1)
-    episodes = json.loads(Path("code/test.json").read_text())["episodes"]
+    train("gps", "--env-id", "Code-v0", run_dir="code", val_size=60, total_timesteps=1)
     opened = read("code")
-    assert 0 < len(opened) == sum(e["return"] for e in episodes) < 60
-    assert all(episode[-2:] == [1, 0] for episode in opened)
+    assert 0 < len(opened) < 60 and all(episode[-2:] == [1, 0] for episode in opened)
     with pytest.raises(UserError, match="several environments: Code-v0, a maze"):
         read(".")
 

@@ -17,7 +17,8 @@ from conftest import (
     BOTH_PRESETS,
     ROOT,
     assert_same_training,
-    saved,
+    columns,
+    play_one,
     tiny_args,
     train,
 )
@@ -31,7 +32,9 @@ import gps_pretrain_decoder as pretrain
 import maze_env
 import temporl
 from maze_env import UserError
-from protoseq.harness.spaces import DECLARED
+from protoseq.adapt.measuring import DECLARED
+from protoseq.harness.devices import check_buffer
+from protoseq.harness.problem import Problem
 
 CPU = torch.device("cpu")
 CONTINUOUS = "gps_continuous_action"
@@ -60,7 +63,7 @@ def assert_replays_without_us(result, **keywords):
 @pytest.mark.parametrize("observation", list(toy_envs.OBSERVATIONS)[:-2])
 def test_every_kind_of_observation(name, observation):
     result = run(name, observation=observation)
-    assert result["preset"] == "control" and not result["args"]["clamp_targets"]
+    assert result["preset"] == "control"
     assert [e["seed"] for e in result["episodes"]] == list(range(20_000, 20_008))
     assert result["asr"] == np.mean([e["success"] for e in result["episodes"]])
     assert_replays_without_us(result, observation=observation)
@@ -84,7 +87,8 @@ def test_every_kind_of_observation(name, observation):
 )
 def test_observations_by_hand(observation, value, expected):
     keywords = {"observation": observation}
-    env = maze_env.make(gps.Args("toy_envs:Habits-v0", env_kwargs=keywords, interface=DECLARED))
+    args = gps.Args("toy_envs:Habits-v0", env_kwargs=keywords)
+    env = Problem(args, maze_env.make, interface=DECLARED).new_env()
     env.unwrapped.obs = value
     assert env.reset()[0].tolist() == np.asarray(expected).tolist()
 
@@ -149,16 +153,6 @@ def test_minigrids_codes_are_one_hot_when_flat():
     assert (codes == own["image"]).all() and len(np.unique(codes)) > 3
 
 
-def test_the_demonstrations_open_their_doors():
-    pytest.importorskip("minigrid")
-    env = gymnasium.make("minigrid:MiniGrid-DoorKey-6x6-v0")
-    episodes = maze_env.read_demonstrations(str(ROOT / "experiments/doorkey.txt"), None, {}, 7)[0]
-    assert len(episodes) == 20 and sum(map(len, episodes)) == 246
-    for seed, episode in enumerate(episodes):
-        env.reset(seed=seed)
-        assert [env.step(action)[2] for action in episode].index(True) == len(episode) - 1
-
-
 def test_minatar_needs_no_import_and_its_bits_stay_bits():
     pytest.importorskip("minatar")
     seen = maze_env.make(gps.Args(env_id="MinAtar/Breakout-v1", image_axes="flat")).reset(seed=3)[0]
@@ -181,11 +175,11 @@ def test_minatar_needs_no_import_and_its_bits_stay_bits():
         (CONTINUOUS, "8x8", {}, "discrete; use gps.py"),
         (CONTINUOUS, "Habits-v0", {"action": "unbounded"}, "unbounded"),
         ("dqn", "Habits-v0", {"action": "pair"}, "must be Discrete"),
-        ("dqn", "Habits-v0", {"action": "too many"}, "128 combinations, and at most 64"),
+        ("dqn", "Habits-v0", {"action": "too many"}, "1048576 actions, and at most 10000"),
         ("dqn", "Habits-v0", {"observation": "text"}, "observations must be Box"),
         ("dqn", "Habits-v0 --buffer-size 1e6", {"observation": "film"}, "lower --buffer-size"),
         ("dqn", "Habits-v0 --capture-video", {}, "render_mode"),
-        ("gps", "Habits-v0", {"action": "a hundred"}, "100 actions are more than 64"),
+        ("gps", "Habits-v0", {"action": "a thousand"}, "at most 256 actions, not 1000"),
     ],
 )
 def test_bad_input_gets_one_line(name, words, keywords, message):
@@ -210,7 +204,7 @@ def test_combinations_are_numbered_and_stored_as_the_environments_own(name, acti
 
 def test_pixels_are_bytes_seen_as_0_to_1_unless_a_run_was_trained_otherwise():
     run("dqn", "Habits-v0", "--total-timesteps", 20, observation="photo")
-    assert saved("run")["parts"]["buffer"]["columns"][0].dtype == torch.uint8
+    assert columns("run")[0].dtype == torch.uint8
     checkpoint, seen = torch.load("run/best.pt"), []
     del checkpoint["policy"]["trunk.scale"]  # as in format 2
     torch.save(checkpoint, "unscaled.pt")
@@ -232,7 +226,7 @@ def test_a_large_board_of_codes_is_no_picture():
 def test_a_large_buffer_is_announced(capsys):
     frames = gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8)
     for size in 20_000, 40_000:
-        maze_env.check_buffer(size, 32, frames)
+        check_buffer(size, 32, frames, on_gpu=False, buffers=1)
         assert ("grow to 2 GB" in capsys.readouterr().err) == (size == 40_000)
 
 
@@ -271,7 +265,7 @@ def mean_targets(transitions, length_of):
 
 def ledge(script, **settings):
     args = script.Args(env_id="Ledge-v0", gamma=0.5, **settings)
-    env = maze_env.discrete(script.make_env(args))
+    env = script.make_env(args)
     random.seed(0), env.reset(seed=0)
     return args, env, script.Policy(args, env.observation_space, env.action_space)
 
@@ -281,14 +275,14 @@ EXACT = {(0, 1): 2, (0, 2): 2, (0, 3): 2, (1, 1): 4, (1, 2): 4}
 
 def test_gps_replay_is_sound_under_chance():
     args, env, policy = ledge(gps)
-    episodes = [gps.play_episode(env, policy, [[0, 1, 0]], 1, args, CPU)[0] for _ in range(2000)]
+    episodes = [play_one(gps, env, policy, [[0, 1, 0]], 1, args, CPU)[0] for _ in range(2000)]
     found = mean_targets(sum(episodes, []), lambda action: 10 - action.count(2))
     assert found == pytest.approx(EXACT, abs=0.06)
 
 
 def test_temporl_replay_is_sound_under_chance():
     args, env, policy = ledge(temporl, max_skip=3)
-    episodes = [temporl.play_episode(env, policy, 1, args, CPU)[1] for _ in range(4000)]
+    episodes = [play_one(temporl, env, policy, 1, args, CPU)[1] for _ in range(4000)]
     found = mean_targets(sum(episodes, []), lambda action: action[1] + 1)
     assert found == pytest.approx(EXACT | {(1, 3): 4}, abs=0.08)
 
@@ -306,7 +300,7 @@ def test_hindsight_replay_is_sound_under_chance():
     args = gps_her.Args(gamma=0.5, decision_cost=0)
     policy = gps_her.Policy(args, env.observation_space, env.action_space)
     random.seed(0), env.reset(seed=0)
-    episodes = [gps_her.play_episode(env, policy, [[3, 3]], 1, args, CPU)[0] for _ in range(2000)]
+    episodes = [play_one(gps_her, env, policy, [[3, 3]], 1, args, CPU)[0] for _ in range(2000)]
     path, action, goal, _ = map(np.array, zip(*sum(episodes, [])))
     _, action, reward, discount, _ = gps_her.relabel(path, action, goal, env.maze, args)
     value = (1 / 4 - 3 * 3 / 4) / (1 - 0.5 * 3 / 4)

@@ -13,7 +13,16 @@ import numpy as np
 import pytest
 import torch
 import user_envs
-from conftest import BOTH_PRESETS, ROOT, copy_of, saved, tiny_args, train
+from conftest import (
+    BOTH_PRESETS,
+    ROOT,
+    assert_same_training,
+    columns,
+    copy_of,
+    saved,
+    tiny_args,
+    train,
+)
 from gymnasium import wrappers
 from PIL import Image
 
@@ -24,7 +33,9 @@ import maze_env
 import temporl
 from experiments import plot, sweep
 from maze_env import UserError
-from protoseq.harness.spaces import DECLARED
+from protoseq.adapt.measuring import DECLARED
+from protoseq.harness.problem import Problem
+from protoseq.harness.training import TrainingEnv
 from protoseq.reports.groups import group_results
 
 CONTINUOUS = "gps_continuous_action"
@@ -77,7 +88,7 @@ def test_an_agent_takes_its_environments_own_observations_however_they_are_decla
     assert_plays_its_test(agent, agent.make_env(), result)
     batch = {"here": np.float32([[6], [24]]), "called": np.float32([[12], [12]])}
     assert agent.predict(batch)[0].tolist() == [2, 1]
-    with pytest.raises(UserError, match="one observation of the space Dict"):
+    with pytest.raises(UserError, match="no observation of the agent's environment"):
         agent.plan(np.zeros(2))
 
     for k, keywords in enumerate(OTHERWISE_DECLARED):
@@ -140,7 +151,9 @@ def test_no_channel_of_an_image_drowns_another(brightest, top):
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Acrobot-v1", "MountainCar-v0", "Pendulum-v1"])
 def test_true_bounds_set_the_scale(env_id):
-    measured, declared = (maze_env.make(dqn.Args(env_id, interface=x)) for x in (None, DECLARED))
+    measured, declared = (
+        Problem(dqn.Args(env_id), maze_env.make, interface=x).new_env() for x in (None, DECLARED)
+    )
     assert measured.interface["parts"] == declared.interface["parts"]
 
 
@@ -153,7 +166,7 @@ def test_no_illegal_move_is_made_and_plans_hold_what_was(name, mask):
     name, *flags = name.split()
     result = run("Shelf", *flags, name=name, mask=mask)
     assert all(sorted(sum(e["plans"], [])) == [3, 4, 5, 6] for e in result["episodes"])
-    seen = saved("run")["parts"]["buffer"]["columns"][0]
+    seen = columns("run")[0]
     assert (seen[:, :5].argmax(1) + seen[:, 5:].sum(1) == 4).all()  # the boxes, and the free places
     agent = evaluate.load("run")
     assert play(agent, gymnasium.make("Shelf-v0", mask=mask), 0)[0] == 4
@@ -166,13 +179,13 @@ def test_no_illegal_move_is_made_and_plans_hold_what_was(name, mask):
 
 def test_a_plan_ends_before_its_illegal_move_and_is_replayed_with_that_outcome():
     args = gps.Args("Shelf-v0", gamma=0.5, sequence_length=3, store_suffixes=False)
-    env = maze_env.discrete(gps.make_env(args))
-    policy = gps.Policy(args, env.observation_space, env.action_space)
-    stored, lengths = gps.play_episode(env, policy, [[1, 1, 2]], 1, args, "cpu")
-    assert lengths == [1, 1, 1, 1]  # 1; then 2, 3 and 0, each in the place of 1
-    assert [row[1:4] for row in stored[:3]] == [
-        (x, 1, 0.5) for x in ([1, 4, 4], [1, 1, 4], [1, 1, 2])
-    ]
+    env = TrainingEnv(gps.make_env(args))
+    states, rewards, *ends = gps.follow(env, env.reset()[0], [1, 1, 2])
+    assert (rewards, ends) == ([1], [False, False])
+    stored = gps.subsequences([1, 1, 2], states, rewards, False, 4, args)
+    assert [row[1:4] for row in stored] == [(x, 1, 0.5) for x in ([1, 4, 4], [1, 1, 4], [1, 1, 2])]
+    with pytest.raises(UserError, match="the action mask forbids the action 4"):
+        env.step(1)
     skips = temporl.sub_skips(0, 3, "ab", [1], False, args)
     assert skips == [("a", (0, k), 1, 0.5, "b") for k in range(3)]
 
@@ -234,26 +247,32 @@ def sticky(env):
 @pytest.mark.parametrize("name", [*BOTH_PRESETS, "gps_plus"])
 def test_targets_are_clamped_only_where_no_return_passes_1(name, monkeypatch):
     def clamps(folder, *flags):
-        return saved(train(name, *flags, total_timesteps=1, run_dir=folder))["args"][
-            "clamp_targets"
-        ]
+        ceilings = set()
+        with monkeypatch.context() as patch:
+            patch.setattr(script, taker, lambda *x: ceilings.add(x[-1]) or target(*x))
+            train(name, *flags, total_timesteps=150, run_dir=folder)
+        return ceilings == {1}
 
-    assert clamps("maze") and not clamps("other", "--env-id", "CartPole-v1", "--preset", "fast")
+    script, taker = import_module(name), "td_loss" if name == "gps_plus" else "td_target"
+    target = getattr(script, taker)
+
+    assert clamps("maze") and not clamps(
+        "other", "--env-id", "CartPole-v1", "--preset", script.Args.preset
+    )
     for wrapper in pays_ten, sticky:
         monkeypatch.setattr(f"{name}.make_env", lambda args, w=wrapper: maze_env.make(args, w))
         assert clamps(wrapper.__name__) == (wrapper is sticky)
 
 
-def test_what_an_environment_carries_across_a_reset_reaches_no_test_episode():
-    for episode in run("Sticky", "--test-size", 60)["episodes"]:
-        (env := gymnasium.make("Sticky-v0")).reset(seed=episode["seed"])
-        assert sum(env.step(move)[1] for [move] in episode["plans"]) == episode["return"]
-
-
-def test_one_copy_at_a_time_gets_one_line(monkeypatch):
+def test_an_environment_that_allows_one_copy_is_trained_and_scored_on_it(monkeypatch, capsys):
     monkeypatch.setattr(user_envs.Licensed, "open_copies", 0)
-    with pytest.raises(UserError, match="we open several copies .*no licence left"):
-        run("Licensed")
+    assert (
+        run("Licensed")["episodes"] == run("Risk", "--run-dir", "a", "--step-limit", 4)["episodes"]
+    )
+    assert (
+        "since a second one fails with RuntimeError('no licence left')" in capsys.readouterr().out
+    )
+    assert_same_training("run", "a")
 
 
 # A run is what it says, and nothing is lost

@@ -16,27 +16,41 @@ from conftest import ROOT, SCRIPTS, copy_of, tiny_args
 
 import dqn
 import gps
-import gps_plus
 import maze_env
 from maze_env import UserError
 
 
 def resolved(args):
-    return maze_env.resolve(args, maze_env.make)
+    with maze_env.Run(args, maze_env.make, None) as run:
+        return run.args
 
 
 def test_the_values_are_there_from_the_start():
     assert gps.Args(preset="paper").batch_size == 256 != gps.Args().batch_size
     assert gps.Args("CartPole-v1").layer_norm and not gps.Args("CartPole-v1", "fast").layer_norm
-    with pytest.raises(UserError, match="no preset 'best', only fast, paper, control"):
+    with pytest.raises(UserError, match="no preset 'best', only fast, paper, control, image"):
         gps.Args(preset="best")
 
 
 def test_what_is_given_or_assigned_wins_even_if_it_is_the_default():
-    args = gps_plus.Args(preset="best", gamma=0.99)
-    args.success_share = 0
+    args = gps.Args(preset="paper", mask_empty=True)
+    args.logit_scale = 1.5
     args = resolved(replace(args, seed=2))
-    assert (args.gamma, args.success_share, args.num_samples) == (0.99, 0, 16)
+    assert (args.mask_empty, args.logit_scale, args.tau) == (True, 1.5, 0.005)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_defaults_in_the_file_are_those_of_its_usual_command(name):
+    script = import_module(name)
+    shown = vars(script.Args)["__annotations__"]
+    assert {"env_id", "seed", "total_timesteps", "cuda"} <= shown.keys()
+    usual = script.parse_args([])
+    assert all(getattr(usual, flag) == getattr(script.Args, flag) for flag in shown)
+
+
+def test_an_edited_default_is_what_runs():
+    script = copy_of("gps_plus.py", ("    seed: Natural = 1", "    seed: Natural = 7"))
+    assert resolved(script.parse_args(["--env-id", "CartPole-v1"])).seed == 7
 
 
 @pytest.mark.parametrize("late", [{"preset": "paper"}, {"env_id": "CartPole-v1"}])
@@ -67,11 +81,11 @@ def test_an_environment_gets_the_preset_that_was_made_for_it(name, env_id, prese
 
 def test_a_subclass_keeps_its_own_defaults():
     @dataclass
-    class Mine(gps_plus.Args):
-        tau: float = 0.5
+    class Mine(gps.Args):
+        gamma: float = 0.5
 
-    args = resolved(Mine(preset="best"))
-    assert (args.tau, args.gamma) == (0.5, 0.96)
+    args = resolved(Mine(preset="paper"))
+    assert (args.gamma, args.tau) == (0.5, 0.005)
 
 
 def test_a_script_that_is_not_among_the_modules():

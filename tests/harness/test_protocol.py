@@ -94,8 +94,9 @@ def test_only_the_seed_decides_the_weights(name):
 def test_time_outs_bootstrap_and_transitions_never_cross_a_reset(name, monkeypatch):
     """Every sampled transition is replayed from its own observation in a fresh environment."""
     script, batches = import_module(name), []
-    target = script.td_target
-    monkeypatch.setattr(script, "td_target", lambda b, *r: batches.append(b) or target(b, *r))
+    taker = "td_loss" if name == "gps_plus" else "td_target"
+    target = getattr(script, taker)
+    monkeypatch.setattr(script, taker, lambda b, *r: batches.append(b) or target(b, *r))
     train(name, "--max-distance", 3, "--step-limit", 4, "--batch-size", 16)
 
     def cell(code):  # from the thermometers of row and column
@@ -118,7 +119,7 @@ def test_time_outs_bootstrap_and_transitions_never_cross_a_reset(name, monkeypat
     assert ends == {True, False}
 
 
-@every_script
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if name != "gps_plus"])
 def test_updates_match_the_moves(name, monkeypatch):
     script, targets = import_module(name), []
     monkeypatch.setattr(script, "soft_update", lambda *_: targets.append(1))
@@ -162,7 +163,7 @@ def test_maps_of_any_size_train(name, preset, shape):
 @every_script
 def test_a_loss_that_is_not_finite_stops_the_run(name):
     with pytest.raises(SystemExit, match="not finite"), maze_env.short_errors():
-        train(name, "--learning-rate", 1e30, "--learning-starts", 300, "--save-seconds", 0)
+        train(name, "--learning-rate", 1e30, "--learning-starts", 400, "--save-seconds", 0)
     assert not Path("run/test.json").exists()
     for weights in torch.load("run/best.pt")["policy"], saved("run")["parts"]["policy"]:
         assert all(x.isfinite().all() for x in weights.values())
@@ -201,30 +202,33 @@ def test_an_error_is_one_line_and_a_status():
     assert done.returncode == 1 and len(done.stderr.splitlines()) == 1 and not done.stdout
 
 
-def test_resolve_fills_in_the_run_length():
+def test_a_run_fills_in_the_run_length():
     lengths = []
     for flags in [
         "",
         "--env-id 16x16_rooms",
+        "--env-id 16x16_obstacles_25",
         "--preset paper",
         "--preset paper --env-id 16x16_rooms",
     ]:
         args = tiny_args("dqn", *flags.split(), total_timesteps=None)
-        lengths.append(maze_env.resolve(args, maze_env.make).total_timesteps)
-    assert lengths == [100_000, 300_000, 1_000_000, 1_500_000]
+        with maze_env.Run(args, maze_env.make, None) as run:
+            lengths.append(run.total_timesteps)
+    assert lengths == [100_000, 300_000, 1_000_000, 1_000_000, 1_500_000]
 
 
 @every_script
 def test_the_action_space_is_seeded_and_the_environment_is_closed(name, monkeypatch):
     script, drawn, closed = import_module(name), [], []
-    play_episode = script.play_episode
+    play_episodes = script.play_episodes
 
-    def spy(env, *rest):
+    def spy(envs, *rest):
+        env = envs[-1]
         drawn.append(str([env.action_space.sample() for _ in range(20)]))
         env.unwrapped.close = lambda: closed.append(True)
-        return play_episode(env, *rest)
+        return play_episodes(envs, *rest)
 
-    monkeypatch.setattr(script, "play_episode", spy)
+    monkeypatch.setattr(script, "play_episodes", spy)
     for folder in "ab":
         train(name, total_timesteps=1, run_dir=folder)
     assert drawn[0] == drawn[1] and len(closed) == 2

@@ -22,7 +22,7 @@ from protoseq.harness.files import load
 
 def outcome(folder):
     result = json.loads(Path(folder, "test.json").read_text())
-    del result["args"]["run_dir"]
+    del result["args"]["run_dir"], result["seconds"], result["first_length"]
     return result
 
 
@@ -37,16 +37,15 @@ def contents(folder):
 
 def stop_at(monkeypatch, limit):
     """Interrupt the next run once it is past `limit`, after its logs and best.pt are written."""
-    end_episode = maze_env.Run.end_episode
+    score_and_save = maze_env.Run.score_and_save
 
-    def interrupted(run, step, losses, writer):
-        end_episode(run, step, losses, writer)
+    def interrupted(run, step, losses):
+        score_and_save(run, step, losses)
         if step >= limit:
-            writer.close()
             monkeypatch.undo()
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(maze_env.Run, "end_episode", interrupted)
+    monkeypatch.setattr(maze_env.Run, "score_and_save", interrupted)
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
@@ -68,7 +67,7 @@ def test_extended_and_interrupted_run_equals_one_left_alone(name):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
 def test_sigkill_and_ctrl_c_then_the_printed_command():
-    flags = "--env-id 8x8 --total-timesteps 4000 --val-frequency 500 --buffer-size 1000 --no-cuda"
+    flags = "--env-id 8x8 --total-timesteps 9000 --val-frequency 500 --buffer-size 1000 --no-cuda"
     flags += " --val-size 5 --test-size 5 --save-seconds 0.1 --use-gumbel"
     command = [sys.executable, str(ROOT / "gps.py"), *flags.split()]
 
@@ -226,8 +225,8 @@ def test_a_new_flag_never_strands_a_run():
     assert evaluate.load("run", script="mine.py").args.bonus == 0
     with pytest.raises(UserError, match="--bonus was 0.0, not 0.5"):
         run(added, "--bonus", 0.5)
-    assert run(added, "--total-timesteps", 400)["script_hash"] == first["script_hash"]
     assert run(added)["script_hash"].startswith(first["script_hash"] + "+")  # both trained it
+    assert json.loads(Path("run/test-at-400.json").read_text()) == first
 
     run(added, "--bonus", 0.5, "--run-dir", "other")
     with pytest.raises(UserError, match="--bonus was 0.5, not 0.0"):

@@ -59,7 +59,7 @@ def test_copies_are_the_same_or_a_line_says_so(capsys, monkeypatch):
 @pytest.mark.parametrize("env", ["OwnGenerator", "ForgetsSuper", "SeedsRandom"])
 def test_an_ignored_seed_is_named_and_no_episode_counts_twice(env, capsys):
     assert len({episode["return"] for episode in run(env, "--test-size", 60)["episodes"]}) == 60
-    assert capsys.readouterr().err.count("does not repeat from the seed") == 1
+    assert capsys.readouterr().out.count("does not repeat from the seed") == 1
 
 
 @pytest.mark.parametrize("setting", [*faulty_envs.RIGHT[:3], np.int64(5)])
@@ -113,13 +113,13 @@ def test_a_normalised_reward_resumes_exactly(monkeypatch):
     assert_same_training("run", "alone")
 
 
-def test_what_an_earlier_version_scored_wrongly_is_scored_again(capsys):
-    stored = run("Corridor") | {"format": 2, "return": 47}
+def test_what_other_code_scored_wrongly_is_scored_again(capsys):
+    stored = run("Corridor") | {"return": 47}
     Path("run/test.json").write_text(json.dumps(stored))
     assert replay()["return"] == TRUE
     assert ", not 47" in capsys.readouterr().err
 
-    state = saved("run") | {"format": 2}
+    state = saved("run") | {"script_hash": "of other code"}
     state["best"]["merit"] = [1e9, 1]
     torch.save(state, "run/resume.pt")
     run("Corridor", "--total-timesteps", 400)
@@ -165,8 +165,8 @@ def test_the_environment_gets_a_copy_of_the_action():
     [
         ("FourValues", {}, "API: .*old step API"),
         ("TakesNoSeed", {}, "API: .*seed"),
-        ("TooLong", {}, "API: .*not within the observation space"),
-        ("CountsFromOne", {}, "API: .*not within the observation space"),
+        ("TooLong", {}, r"has the shape \(3,\), but its space has \(2,\)"),
+        ("CountsFromOne", {}, "holds 6, which its space does not allow"),
         ("PaysNone", {}, "API: .*reward"),
         ("OldGenerator", {}, "replaces its np_random"),
         ("Planes", {"shape": (4, 5, 9), "given": (9, 4, 5)}, r"\(9, 4, 5\), but its space has"),

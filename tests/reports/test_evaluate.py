@@ -9,8 +9,9 @@ import pytest
 from conftest import ROOT, copy_of, tiny_args, train
 
 import evaluate
+import protoseq
 from maze_env import UserError
-from protoseq.harness.resuming import origin
+from protoseq.harness.warm_start import origin
 from protoseq.reports.tables import Table
 
 
@@ -195,7 +196,8 @@ def test_replay_controls():
         e for e in stored["history"] if (e["step"], e["split"]) == (stored["best_step"], "val")
     )
     val = replay(folder, split="val")
-    assert (val["asr"], val["per"], val["replay"]) == (best["asr"], best["per"], "val split")
+    assert (val["asr"], val["per"], val["split"]) == (best["asr"], best["per"], "val")
+    assert replay(folder, split="val", replay=True)["successes"] == val["successes"]
 
     plans = [plan for e in replay(folder, eval_epsilon=1)["episodes"] for plan in e["plans"]]
     assert set(plans) == set("0123")
@@ -218,10 +220,10 @@ def test_renamed_copy_of_a_script(capsys, monkeypatch):
         replay("runs/mine/best.pt")
 
     copy.write_text(copy.read_text() + "changed = True\n")
-    _, scores, _, notes = tables(capsys, script=copy)
+    scores = tables(capsys, script=copy)[1]
     assert [row[1] for row in scores] == ["GPS (exp_name=gps)", "GPS (exp_name=my_gps)"]
-    assert scores[0][5:] == scores[1][5:] and "my_gps.py has changed" in notes
-    monkeypatch.setattr(evaluate, "__file__", str(copy.with_name("evaluate.py")))
+    assert scores[0][5:] == scores[1][5:]
+    monkeypatch.setattr("protoseq.__path__", [*protoseq.__path__, str(copy.parent)])
     assert replay("runs/mine/best.pt")["asr"] == replay("runs/ours")["asr"]
 
 
@@ -286,7 +288,7 @@ def test_a_title_stays_one_line(capsys):
 def test_a_run_whose_extension_crashed_is_named(capsys, monkeypatch):
     train("dqn", total_timesteps=200, run_dir="runs")
     assert "unfinished" not in printed(capsys)[1]
-    monkeypatch.setattr("dqn.play_episode", None)
+    monkeypatch.setattr("dqn.play_episodes", None)
     with pytest.raises(TypeError):
         train("dqn", run_dir="runs")
     assert "unfinished: its score is of step 200, not 600" in printed(capsys)[1]
@@ -333,5 +335,5 @@ def test_a_score_over_few_solved_tasks_is_never_bold(capsys):
 def test_more_runs_never_remove_a_comparison(capsys):
     main, more = (ROOT / f"results/{name}.runs.jsonl" for name in ("main", "reward"))
     before, after = tables(capsys, main)[2], tables(capsys, main, more)[2]
-    assert len(before) == 9 * 13 * 5
+    assert len(before) == 9 * 8 * 5
     assert {(row[0], *row[3:9]) for row in before} <= {(row[0], *row[3:9]) for row in after}

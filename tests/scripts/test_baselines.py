@@ -2,7 +2,7 @@ from importlib import import_module
 
 import pytest
 import torch
-from conftest import constant, saved, train
+from conftest import constant, play_one, saved, train
 
 import dar
 import dqn
@@ -31,8 +31,8 @@ def batch_of(script, env, transitions, shape=()):
 def test_dqn_target_and_loss(goal, last):
     args, env, policy = setup(dqn, goal, limit=2)
     constant(policy.mlp, [0.1, 0.2, 0.3, 0.8])
-    batch = batch_of(dqn, env, dqn.play_episode(env, policy, None, 0, args, CPU)[0])
-    assert dqn.td_target(batch, policy, args).tolist() == pytest.approx([-UNIT + 0.4, last])
+    batch = batch_of(dqn, env, play_one(dqn, env, policy, [[0]], 0, args, CPU)[0])
+    assert dqn.td_target(batch, policy, 1).tolist() == pytest.approx([-UNIT + 0.4, last])
     assert dqn.td_loss(batch, policy, torch.tensor([0.8, 3.8]))[0].item() == pytest.approx(4.5)
 
 
@@ -40,7 +40,7 @@ def test_dqn_target_and_loss(goal, last):
 def test_dar_repeats_exactly(action, repeats):
     args, env, policy = setup(dar, (7, 0), limit=20)
     constant(policy.mlp, [float(k == action) for k in range(12)])
-    transitions, lengths = dar.play_episode(env, policy, 0, args, CPU)
+    transitions, lengths = play_one(dar, env, policy, 0, args, CPU)
     assert lengths == [repeats] * (20 // repeats) and len(transitions) == len(lengths)
     moves = policy(torch.tensor(env.reset()[0])[None])
     assert moves.tolist() == [[3] * repeats + [4] * (10 - repeats)]
@@ -52,9 +52,9 @@ def test_dar_repeats_exactly(action, repeats):
 def test_dar_target_and_loss(goal, last):
     args, env, policy = setup(dar, goal, limit=7)
     constant(policy.mlp, [0.8 * (k == 7) for k in range(12)])
-    batch = batch_of(dar, env, dar.play_episode(env, policy, 0, args, CPU)[0])
+    batch = batch_of(dar, env, play_one(dar, env, policy, 0, args, CPU)[0])
     first = -(31 / 16) * UNIT + 0.8 / 32
-    assert dar.td_target(batch, policy, args).tolist() == pytest.approx([first, last])
+    assert dar.td_target(batch, policy, 1).tolist() == pytest.approx([first, last])
     assert dar.td_loss(batch, policy, torch.tensor([0.8, 3.8]))[0].item() == pytest.approx(1.25)
 
 
@@ -65,12 +65,12 @@ def temporl_skips(goal, limit, skip):
     constant(policy.action_head, [0, 0, 0, 1.0])
     constant(policy.skip_head, [float(k + 1 == skip) for k in range(10)])
     constant(target_policy.action_head, [0.9, 0.9, 0.9, 0.8])  # Double DQN must take the 0.8
-    singles, skips, lengths = temporl.play_episode(env, policy, 0, args, CPU)
+    singles, skips, lengths = play_one(temporl, env, policy, 0, args, CPU)
     assert len(singles) == sum(lengths)
     assert policy(torch.tensor(env.reset()[0])[None]).tolist() == [[3] * skip + [4] * (10 - skip)]
     batch = batch_of(temporl, env, skips, (2,))
     columns = (goal[1] - 8 * batch.obs[:, 4]).long().tolist()
-    targets = temporl.td_target(batch, policy, target_policy, args).tolist()
+    targets = temporl.td_target(batch, policy, target_policy, 1).tolist()
     assert len(set(zip(columns, batch.action[:, 1].tolist()))) == len(skips)
     return dict(zip(zip(columns, (batch.action[:, 1] + 1).tolist()), targets))
 
@@ -116,7 +116,7 @@ def test_temporl_weight_sharing(sharing):
 
 def test_dqn_explores_with_sequences_and_stores_their_moves():
     args, env, policy = setup(dqn, (1, 2), limit=5)
-    transitions, lengths = dqn.play_episode(env, policy, [[3, 1, 4, 4]], 1, args, CPU)
+    transitions, lengths = play_one(dqn, env, policy, [[3, 1]], 1, args, CPU)
     assert [move for _, move, *_ in transitions] == [3, 1, 3] and sum(lengths) == 3
     assert [discount for *_, discount, _ in transitions] == [0.5, 0.5, 0]
     assert saved(train("dqn", "--explore-sequences"))["algorithm"] == "DQN-seq"

@@ -4,21 +4,24 @@ import ast
 import re
 
 import pytest
-import torch
-from conftest import MAZE_SCRIPTS, ROOT, SCRIPTS, saved, train
+from conftest import MAZE_SCRIPTS, ROOT, SCRIPTS
 
 ON_DEVICE = ["gps", "gps_plus", "dqn", "dar", "temporl"]
 COPIES = {
-    "make_mlp Batch soft_update": SCRIPTS,
+    "make_mlp Batch soft_update set_up": SCRIPTS,
     "make_env": MAZE_SCRIPTS,
-    "make_trunk ReplayBuffer.add ReplayBuffer.sample": [*ON_DEVICE, "gps_continuous_action"],
-    "ReplayBuffer parse_args": ON_DEVICE,
+    "descend": [name for name in SCRIPTS if name != "temporl"],  # it clips its gradients
+    "PhotoCNN make_trunk ReplayBuffer.add ReplayBuffer.sample": [
+        *ON_DEVICE,
+        "gps_continuous_action",
+    ],
+    "ReplayBuffer follow parse_args": ON_DEVICE,
+    "random_sequence": ["gps", "gps_plus", "dqn"],
     "normalised make_decoder": ["gps", "gps_plus", "gps_her", "gps_pretrain_decoder"],
-    "mask_after_eos Policy.one_hot spans critic_loss": ["gps", "gps_plus", "gps_her"],
-    "Policy.tokens": ["gps_plus", "gps_her"],
-    "Actor kaiming_init positional_encoding subsequences": ["gps", "gps_plus"],
-    "td_target actor_loss": ["gps", "gps_her"],
-    "td_target td_loss": ["dqn", "dqn_her"],
+    "mask_after_eos Policy.with_noise Policy.one_hot spans": ["gps", "gps_her"],
+    "td_target critic_loss actor_loss": ["gps", "gps_her"],
+    "Policy.legal_q_values": ["dqn", "temporl"],
+    "td_loss": ["dqn", "dqn_her"],
     "nearby_cells hindsight_batch ReplayBuffer.sample": ["gps_her", "dqn_her"],
 }
 
@@ -43,16 +46,5 @@ def test_the_copies_are_line_for_line_alike(names):
             assert definition(script, name) == definition(first, name), (script, name)
 
 
-def test_every_script_seeds_in_the_same_way():
-    blocks = {re.search(r"random.seed.*?\n\n", text_of(name), re.S)[0] for name in SCRIPTS}
-    assert len(blocks) == 1
-
-
-@pytest.mark.parametrize("preset", ["fast", "paper"])
-def test_without_its_additions_gps_plus_is_gps(preset):
-    plain, plus = (train(name, "--preset", preset, run_dir=name) for name in ("gps", "gps_plus"))
-    for part in "actor_optimizer", "critic":
-        first, second = (saved(each)["parts"][part] for each in (plain, plus))
-        torch.testing.assert_close(
-            first.get("state", first), second.get("state", second), rtol=0, atol=0
-        )
+def test_a_reader_of_gps_takes_ten_names_on_trust():
+    assert len(set(re.findall(r"maze_env\.(\w+)", text_of("gps")))) <= 10

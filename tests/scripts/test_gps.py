@@ -1,9 +1,7 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.nn.functional as F
-from conftest import assert_same_training, constant, saved, train
+from conftest import assert_same_training, constant, play_one, saved, train
 from gymnasium.spaces import Discrete
 from torch import nn
 
@@ -22,7 +20,7 @@ def networks(args, env):
     torch.manual_seed(0)
     spaces = env.observation_space, env.action_space
     policy = gps.Policy(args, *spaces)
-    maze_env.load_decoder(args, env).load_into(policy.decoder)
+    maze_env.load_decoder(args, env.action_space).load_into(policy.decoder)
     return policy, gps.Critic(args, *spaces)
 
 
@@ -32,10 +30,10 @@ def episode(sequence, goal, limit=75, **settings):
     env = MazeEnv("8x8", tasks=[((0, 0), goal)], max_distance=14, step_limit=limit)
     policy, critic = networks(args, env)
     constant(critic.mlp, [0.8])
-    transitions, _ = gps.play_episode(env, policy, [sequence], 1.0, args, CPU)
+    transitions, _ = play_one(gps, env, policy, [sequence], 1.0, args, CPU)
     buffer = gps.ReplayBuffer(len(transitions), env.observation_space, (10,), CPU)
     buffer.add(transitions)
-    targets = gps.td_target(gps.Batch(*buffer.columns), policy, critic, args)
+    targets = gps.td_target(gps.Batch(*buffer.columns), policy, critic, 1)
     return ["".join(map(str, t[1])).rstrip("4") for t in transitions], targets.tolist()
 
 
@@ -59,14 +57,14 @@ def test_target_with_one_discount_per_sequence():
     assert targets == pytest.approx([-3 * UNIT + 0.5 * 0.8, 1 - UNIT])
 
 
-@pytest.mark.parametrize(("clamp", "expected"), [(True, 1), (False, 2.5)])
-def test_clamped_target(clamp, expected):
-    args, env = gps.Args(clamp_targets=clamp), MazeEnv("8x8")
+@pytest.mark.parametrize(("ceiling", "expected"), [(1, 1), (torch.inf, 2.5)])
+def test_clamped_target(ceiling, expected):
+    args, env = gps.Args(), MazeEnv("8x8")
     policy, critic = networks(args, env)
     constant(critic.mlp, [5.0])
     obs = torch.tensor(env.reset()[0])[None]
     batch = gps.Batch(obs, None, torch.zeros(1), torch.tensor([0.5]), obs)
-    assert gps.td_target(batch, policy, critic, args).tolist() == [expected]
+    assert gps.td_target(batch, policy, critic, ceiling).tolist() == [expected]
 
 
 @pytest.mark.parametrize(
@@ -225,6 +223,8 @@ def test_mismatched_decoder():
     ]:
         with pytest.raises(maze_env.UserError, match=message):
             train("gps", "--decoder-path", path, *more)
+    with pytest.raises(maze_env.UserError, match="for --latent-size 16, not 32"):
+        train("gps", latent_size=32)
     with pytest.raises(maze_env.UserError, match="is not a decoder file"):
         train("gps", "--decoder-path", train("dqn") / "best.pt")
 
@@ -232,8 +232,7 @@ def test_mismatched_decoder():
 @pytest.mark.parametrize("actions", range(2, 9))
 def test_shipped_decoders_for_other_environments(actions):
     args = gps.Args(env_id="Other-v0")
-    env = SimpleNamespace(action_space=Discrete(actions))
-    weights, pool, settings, _ = maze_env.load_decoder(args, env)
+    weights, pool, settings, *_ = maze_env.load_decoder(args, Discrete(actions))
     assert len({*map(tuple, pool)}) == len(pool) == 10 * actions + 45 * actions * (actions - 1)
     sizes = 16, 10, actions + 1, settings["decoder_width"]
     encoder, decoder = pretrain.make_encoder(*sizes), gps.make_decoder(*sizes)

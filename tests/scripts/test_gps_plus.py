@@ -15,7 +15,7 @@ Args = partial(gps_plus.Args, preset="fast")  # with every addition off
 def networks(args, env):
     torch.manual_seed(0)
     policy = gps_plus.Policy(args, env.observation_space, env.action_space)
-    maze_env.load_decoder(args, env).load_into(policy.decoder)
+    maze_env.load_decoder(args, env.action_space).load_into(policy.decoder)
     return policy, policy.critic
 
 

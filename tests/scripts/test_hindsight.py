@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from conftest import constant, train
+from conftest import constant, play_one, train
 
 import dqn_her
 import gps_her
@@ -13,10 +13,11 @@ CPU = torch.device("cpu")
 
 def filled_buffer(script, env, args):
     policy = script.Policy(args, env.observation_space, env.action_space)
-    pool = [maze_env.load_decoder(args, env).pool] if script is gps_her else []
+    pool = [maze_env.load_decoder(args, env.action_space).pool] if script is gps_her else []
     buffer = script.ReplayBuffer(5000, *[10] * len(pool))
     for _ in range(5):
-        buffer.add(script.play_episode(env, policy, *pool, 1.0, args, CPU)[0])
+        rest = [*pool, 1.0, args] if pool else [1.0]
+        buffer.add(play_one(script, env, policy, *rest, CPU)[0])
     return buffer
 
 

@@ -23,7 +23,9 @@ def test_it_learns_short_paths(name):
     flags = "--env-id map.txt --total-timesteps 4000 --step-limit 15 --learning-starts 200"
     flags += " --exploration-steps 2000 --train-frequency 4 --target-network-frequency 4 --tau 0.1"
     flags += " --batch-size 64 --no-cuda --val-frequency 1000 --run-dir run"
-    if "gps" in name:
+    if name == "gps_plus":
+        flags = flags.replace("--target-network-frequency 4", "--layers 64 64")
+    elif "gps" in name:
         flags += " --use-gumbel --actor-layers 64 --critic-layers 64 64"
         flags += " --actor-target-network-frequency 4 --total-timesteps 6000"
     else:
@@ -36,7 +38,7 @@ def test_it_learns_short_paths(name):
     losses = EventAccumulator("run").Reload()
     for tag in {"losses/td_loss", "losses/skip_loss"} & set(losses.Tags()["scalars"]):
         assert 0 < losses.Scalars(tag)[-1].value < 0.2
-    if "gps" in name:
+    if name in ("gps", "gps_her"):
         assert -1.2 < losses.Scalars("losses/actor_loss")[-1].value < 0
 
 
@@ -50,7 +52,7 @@ def test_the_target_network_follows_and_is_the_one_that_is_kept(name):
         assert any(not torch.equal(kept[key], other[key]) for key in kept)
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if name != "gps_plus"])
 def test_td_targets_come_from_the_target_networks(name, monkeypatch):
     script, seen = import_module(name), set()
     td_target = script.td_target

@@ -72,8 +72,10 @@ def test_a_shared_flag_that_a_copy_declares_again_is_applied():
 def test_an_agent_is_not_played_without_its_wrappers():
     run(wrapped("dqn.py", MIRROR), "dqn")
     copy_of("dqn.py")
-    with pytest.raises(UserError, match="trained with TransformAction; the make_env of mine.py"):
+    with pytest.raises(UserError, match="make_env of mine.py has been edited since"):
         replayed()
+    with pytest.raises(UserError, match="trained with TransformAction; the make_env of mine.py"):
+        replayed(allow_edits=True)
 
 
 def test_slipping_episodes_replay_from_their_seeds():
@@ -116,11 +118,11 @@ def test_a_script_pasted_into_a_notebook(name, monkeypatch):
     cell = ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", cell)
     monkeypatch.setattr(sys, "argv", ["ipykernel_launcher.py", "-f", "kernel.json"])
-    resolve = maze_env.resolve
-    monkeypatch.setattr(maze_env, "resolve", lambda args, _: sys.exit(f"seed {args.seed}"))
+    real = maze_env.Run
+    monkeypatch.setattr(maze_env, "Run", lambda args, *_, **__: sys.exit(f"seed {args.seed}"))
     with pytest.raises(SystemExit, match="seed 1"):  # the last lines train with the defaults
         exec(compile((ROOT / f"{name}.py").read_text("utf-8"), "<cell>", "exec"), vars(cell))
-    monkeypatch.setattr(maze_env, "resolve", resolve)
+    monkeypatch.setattr(maze_env, "Run", real)
 
     result = cell.train(cell.parse_args(tiny_flags(name, "--total-timesteps", 50)))
     assert (
@@ -153,7 +155,7 @@ def test_tracking_mirrors_the_scores_offline():
     flags = tiny_flags("dqn", "--track", "--wandb-project-name", "trial")
     done = python(ROOT / "dqn.py", *flags, env=env)
     assert done.returncode == 0, done.stderr
-    [log] = Path("run/wandb").glob("offline-*/*.wandb")
+    [log] = Path("wandb").glob("offline-*/*.wandb")  # inside `run`, it would watch itself
     assert b"val/asr" in log.read_bytes() and b"trial" in log.read_bytes()
 
 
