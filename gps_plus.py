@@ -98,6 +98,7 @@ class Args(maze_env.Args):  # which adds the flags of the environment, the scori
     """moves from start-e to end-e"""
     logit_scale: float = 1.5
     most: float = 20
+    ended: float = 0.0
     act_plans: bool = True
     power: float = 0.0
     wait: float = 1.0
@@ -289,7 +290,9 @@ class Policy(nn.Module):
 
         first = regrets.gather(1, candidates[:, :, 0])[:, :, None]
         later = self.critic(obs, F.one_hot(candidates, self.moves)).clamp(min=0)
-        worth = torch.cat([-first, self.args.price / torch.arange(1, length) ** self.args.power - later], dim=2).cumsum(2)  # of each prefix
+        worth = torch.cat(
+            [-first, self.args.price / torch.arange(1, length) ** self.args.power - later], dim=2
+        ).cumsum(2)  # of each prefix
         best = worth.flatten(1).argmax(1, keepdim=True)
         plan = candidates.take_along_dim(best[:, :, None] // length, dim=1).squeeze(1)
         is_beyond = torch.arange(length, device=obs.device) > best % length
@@ -334,11 +337,10 @@ def critic_loss(batch: Batch, policy: Policy, target_policy: Policy, next_q: Ten
         rest = torch.cat([sequences[:, :, 1:], sequences[:, :, -1:]], dim=2)  # as seen from s'
         second = policy.regrets(next_q).gather(1, rest[:, :, 0])
         later = target_policy.critic(batch.next_obs, F.one_hot(rest, policy.moves))[:, 0, :-1]
-        target = batch.discount[:, None] * torch.cat([second, later], dim=1).clamp(
-            0, policy.args.most
-        )
+        target = torch.cat([second, later], dim=1).clamp(0, policy.args.most)
+        goes_on = batch.discount[:, None] > 0
     predicted = policy.critic(batch.obs, F.one_hot(sequences, policy.moves))[:, 0]
-    return F.mse_loss(predicted, target)
+    return ((predicted - target * goes_on).square() * (goes_on + policy.args.ended)).mean()
 
 
 def actor_loss(obs: Tensor, policy: Policy, q_values: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from maze_env import Count, Natural, NonNegative, Positive, Share, at_most
 
 UP, DOWN, LEFT, RIGHT, EOS = range(5)
 POOL_LIMIT = 4000  # with many actions, the pool is a sample of about this size
+FEW_ACTIONS = 8  # with more, the paper's loss learns too slowly
 
 
 @dataclass
@@ -39,8 +40,8 @@ class Args:
     """the most moves in a sequence"""
     latent_size: Annotated[Count, at_most(1024)] = 16
     """the size of a proto-sequence"""
-    steps: Count = 8000
-    """gradient steps"""
+    steps: Count | None = None
+    """gradient steps; if None, 8000, or fewer where each takes long, beyond 25 actions"""
     batch_size: Annotated[Count, at_most(4096)] = 128
     """sequences per step"""
     learning_rate: Positive = 5e-3
@@ -83,10 +84,11 @@ def make_general_pool(length: int, actions: int) -> Tensor:
     """[sequences, length]: every run of one action, and the pairs of two runs, padded with EOS."""
     runs = [(action, count) for action in range(actions) for count in range(1, length + 1)]
     pairs: list[list[int]] = []
+    limit = POOL_LIMIT if actions <= 25 else 100_000 // actions  # what it can learn in its steps
     for first, n in runs:  # each run starts an equal share of the pairs
         seconds = [(second, m) for second, m in runs if second != first and n + m <= length]
-        if len(runs) * (actions - 1) * (length - 1) // 2 > POOL_LIMIT:
-            seconds = random.sample(seconds, min(len(seconds), POOL_LIMIT // len(runs)))
+        if len(runs) * (actions - 1) * (length - 1) // 2 > limit:
+            seconds = random.sample(seconds, min(len(seconds), limit // len(runs)))
         pairs += [[first] * n + [second] * m for second, m in seconds]
     sequences = [[action] * count for action, count in runs] + pairs
     return torch.tensor([sequence + [actions] * (length - len(sequence)) for sequence in sequences])
@@ -159,8 +161,11 @@ def vae_losses(
     """The reconstruction loss per position and the KL divergence (E.6.1), as means of the batch."""
     mean, log_variance = encoder(one_hot).chunk(2, dim=1)
     logits = decoder(mean + (log_variance / 2).exp() * torch.randn_like(mean))
-    labels = one_hot * (1 - smoothing) + smoothing / 2
-    reconstruction = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+    if one_hot.shape[2] <= FEW_ACTIONS + 1:
+        labels = one_hot * (1 - smoothing) + smoothing / 2
+        reconstruction = F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+    else:  # ours: the cross-entropy of a softmax
+        reconstruction = -one_hot * logits.log_softmax(2)
     kl = (mean**2 + log_variance.exp() - 1 - log_variance) / 2
     return reconstruction.sum(2).mean(), kl.sum(1).mean()
 
@@ -208,14 +213,15 @@ def train(args: Args) -> None:
     )
 
     best = (-1.0, -1.0)
-    for step in trange(1, args.steps + 1, disable=None):
+    steps = args.steps or min(8000, 200_000 // eos)
+    for step in trange(1, steps + 1, disable=None):
         batch = one_hot[weights.float().multinomial(args.batch_size, replacement=True)]
         reconstruction, kl = vae_losses(encoder, decoder, batch, args.label_smoothing)
         optimizer.zero_grad()
         (reconstruction + args.kl_weight * kl).backward()
         optimizer.step()
 
-        if step % 50 == 0 or step == args.steps:
+        if step % 50 == 0 or step == steps:
             if not (reconstruction + kl).isfinite():
                 raise maze_env.UserError(f"the loss is not finite at step {step}")
             exact_match, per_step = accuracies(encoder, decoder, pool, eos + 1)

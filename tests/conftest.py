@@ -1,4 +1,5 @@
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -95,6 +96,17 @@ def copy_of(source, *edits, name="mine.py"):
     module.__file__ = str(Path(name).resolve())
     exec(compile(text, module.__file__, "exec"), vars(module))
     return module
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S)
+
+
+def edits(text):
+    """The (old, new) of each hunk of a page's diffs, for `copy_of`."""
+    diffs = re.findall(r"^```diff\n(.*?)^```", text, re.M | re.S)
+    hunks = [hunk for diff in diffs for hunk in diff.split("@@\n")]
+    return [[re.sub(rf"(?m)^\{sign}.*\n|^.", "", hunk) for sign in "+-"] for hunk in hunks]
 
 
 def train(name, *flags, **changes):

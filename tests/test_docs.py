@@ -8,19 +8,15 @@ from textwrap import indent
 import matplotlib.pyplot as plt
 import pytest
 import torch
-from conftest import ROOT, copy_of, saved, tiny_flags
+from conftest import ROOT, blocks, columns, copy_of, edits, saved, tiny_flags
 
 import gps
 import gps_plus
 from experiments import tables
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES_OF_RESULTS = ["results", "results-parts", "results-other", "gps"]
+PAGES_OF_RESULTS = ["results", "results-other", "gps"]
 SOURCE = (ROOT / "gps.py").read_text("utf-8")
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S)
 
 
 def test_the_excerpts_are_in_the_source_in_that_order():
@@ -38,12 +34,6 @@ def test_the_worked_examples(page):
     assert not failed and tried > 3
 
 
-def edits(text):
-    diffs = re.findall(r"^```diff\n(.*?)^```", text, re.M | re.S)
-    hunks = [hunk for diff in diffs for hunk in diff.split("@@\n")]
-    return [[re.sub(rf"(?m)^\{sign}.*\n|^.", "", hunk) for sign in "+-"] for hunk in hunks]
-
-
 @pytest.mark.parametrize("number", range(1, 6))
 def test_an_exercise_changes_what_is_learnt(number):
     section = re.split(r"\n\*\*\d\. ", (ROOT / "docs/gps.md").read_text("utf-8"))[number]
@@ -56,12 +46,13 @@ def test_an_exercise_changes_what_is_learnt(number):
 
 
 def test_the_variant_can_be_made_as_written():
-    script, pools = copy_of("gps.py", *edits((ROOT / "docs/variant.md").read_text("utf-8"))), []
-    play_episode = script.play_episode
-    script.play_episode = lambda *given: pools.append(given[2]) or play_episode(*given)
-    result = script.train(script.parse_args(tiny_flags("gps")))
+    page = (ROOT / "docs/variant.md").read_text("utf-8").partition("## Give the agent a memory")[0]
+    script = copy_of("gps.py", *edits(page))
+    whole = ["--no-store-singles", "--no-store-prefixes", "--no-store-suffixes", "--end-e", "1"]
+    result = script.train(script.parse_args(tiny_flags("gps", *whole)))
+    lengths = (columns("run")[1] != 4).sum(1)
     assert result["wrappers"] == ["TransformAction"]
-    assert max(tokens.count(4) for tokens in pools[0]) == 5
+    assert (lengths < 5).sum() <= 600 / 75 < len(lengths) / 5  # the time limit cuts one an episode
 
 
 def rows(text):

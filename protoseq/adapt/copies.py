@@ -59,9 +59,11 @@ def try_copies(first: gymnasium.Env, second: gymnasium.Env | None) -> Habits:
         repeat = alone == again == _trace(first)
         if second is None or not repeat:  # then a simulator that they share would go unnoticed
             return Habits(repeat, differ=False, independent=False)
-        differ = _trace(second) != alone
+        if _trace(second) != alone:  # either it is another one, or its past still showed
+            differ = _trace(second) != alone
+            return Habits(repeat=differ, differ=differ, independent=False)
         independent = _leaves_globals_alone(alone) and _trace(first, beside=second) == alone
-        return Habits(repeat, differ, independent)
+        return Habits(repeat, differ=False, independent=independent)
 
 
 def new_copies_play_side_by_side(new_env: Callable[[], gymnasium.Env]) -> bool:

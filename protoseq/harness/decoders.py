@@ -82,6 +82,7 @@ def _find(args: Any, actions: int) -> Decoder:
 
 def _is_usual(path: Path) -> bool:
     theirs = files.load(path, "decoder")["args"]
+    theirs["steps"] = theirs["steps"] or 8000
     usual = files.load(DECODER_PATH, "decoder")["args"] | {"sequences": None, "width": None}
     free = {"output", "cuda", "num_threads", "num_actions", "sequence_length"}
     return all(theirs.get(name, usual[name]) == usual[name] for name in usual.keys() - free)

@@ -166,7 +166,7 @@ def _stored_problem(
         values |= {"min_distance": None, "max_distance": None, "step_limit": None, "tasks": tasks}
     if was_maze and moved:
         values["wall_symbols"] = None
-    args = script.Args(**values | changes, origin=Origin(values["preset"], values.keys()))
+    args = script.Args(**values | changes, origin=Origin(values["preset"], frozenset(values)))
     args.test_size = args.test_size or usual_value(args, "test_size") or 100  # it has had no test
 
     if not is_maze:

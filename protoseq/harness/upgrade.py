@@ -66,7 +66,9 @@ def _upgrade_run_of_format_3(run: dict[str, Any]) -> None:
 
     # gps.py held GPS+ too. Its flags tell, since a run whose additions were idle is labelled GPS.
     plus = any(args.get(name, off) != off for name, off in _GPS_PLUS_OFF.items())
-    if "num_samples" in args and "single_moves" in args and (plus or preset in ("best", "tiles")):  # also in a user's copy
+    if (
+        "num_samples" in args and "single_moves" in args and (plus or preset in ("best", "tiles"))
+    ):  # also in a user's copy
         if run["script"] == "gps.py":
             run["script"] = "gps_plus.py"
             args["exp_name"] = "gps_plus" if args["exp_name"] == "gps" else args["exp_name"]

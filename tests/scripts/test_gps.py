@@ -245,7 +245,7 @@ def test_shipped_decoders_for_other_environments(actions):
 @pytest.mark.parametrize("actions", [12, 40, 256])
 def test_the_pool_is_bounded_and_has_every_run(actions):
     pool = pretrain.make_general_pool(10, actions).tolist()
-    assert 10 * actions < len(pool) <= 4000 + 10 * actions
+    assert 10 * actions <= len(pool) <= 4000 + 10 * actions
     assert all([actions - 1] * n + [actions] * (10 - n) in pool for n in range(1, 11))
 
 
