@@ -62,11 +62,11 @@ class Args(maze_env.Args):  # which adds the flags of the environment, the scori
     """transitions per update"""
     learning_starts: Natural = 1000
     """moves before the first update"""
-    train_frequency: Count = 16
+    train_frequency: Count = 32
     """moves per update"""
     tau: Share = 0.1
     """how far the target network moves at each of its updates"""
-    target_network_frequency: Count = 16
+    target_network_frequency: Count = 32
     """moves per update of the target network"""
     start_e: Share = 1.0
     """epsilon at the start"""
@@ -90,6 +90,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         observation="grid",
         run_lengths=(1_000_000, 1_500_000, 1_500_000),  # on easy mazes, others, and the hardest
         num_envs=1,
+        val_frequency=5000,
         layers=(512, 128, 32),
         clamp_targets=False,
         learning_rate=1e-3,
@@ -103,7 +104,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "control": dict(
         total_timesteps=100_000,
-        val_frequency=10_000,
         val_size=50,
         test_size=100,
         clamp_targets=False,

@@ -104,15 +104,15 @@ class Args(maze_env.Args):  # which adds the flags of the environment, the scori
     """transitions per update"""
     learning_starts: Natural = 1000
     """moves before the first update"""
-    train_frequency: Count = 16
+    train_frequency: Count = 32
     """moves per update of the critic"""
     policy_frequency: Count = 2
     """updates of the critic per update of the actor"""
     tau: Share = 0.1
     """how far a target network moves at each of its updates"""
-    target_network_frequency: Count = 16
+    target_network_frequency: Count = 32
     """moves per update of the critic's target"""
-    actor_target_network_frequency: Count = 16
+    actor_target_network_frequency: Count = 32
     """moves per update of the actor's target"""
     start_e: Share = 1.0
     """epsilon at the start"""
@@ -130,6 +130,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         observation="grid",
         run_lengths=(1_000_000, 1_500_000, 1_500_000),  # on easy mazes, others, and the hardest
         num_envs=1,
+        val_frequency=5000,
         logit_scale=1.0,
         mask_empty=False,
         actor_layers=(512, 128, 32),
@@ -149,7 +150,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "control": dict(
         total_timesteps=100_000,
-        val_frequency=10_000,
         val_size=50,
         test_size=100,
         clamp_targets=False,
@@ -160,6 +160,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         train_frequency=8,
         policy_frequency=4,
         target_network_frequency=8,
+        actor_target_network_frequency=16,
     ),
 }
 PRESETS["image"] = PRESETS["paper"] | dict(

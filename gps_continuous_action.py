@@ -45,8 +45,6 @@ class Args(maze_env.EnvArgs):
     """episodes that are played side by side; if None, 1"""
     cuda: bool = True
     """train on CUDA if there is a device"""
-    val_frequency: Count = 10_000
-    """moves between two validations"""
     val_size: Count = 20
     """validation episodes"""
     test_size: Natural = 100

@@ -51,8 +51,6 @@ class Args(maze_env.MazeArgs):
     observation: tyro.conf.Suppress[Literal["compact"]] = "compact"
     val_size: Count = 500
     """validation tasks; 100 cannot tell policies apart that solve nearly all"""
-    val_frequency: Count = 10_000
-    """moves between two validations"""
 
     use_gumbel: bool = False
     """sample sequences by Gumbel-softmax (GPS) instead of taking the argmax (GPS-D)"""

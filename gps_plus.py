@@ -8,7 +8,6 @@ batch, L the longest sequence, N the candidates and M the moves.
 """
 
 import copy
-import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -30,6 +29,9 @@ from maze_env import Count, Length, Natural, NonNegative, Positive, Share, Size
 # --- Settings ---
 
 SCRIPT = globals().get("__file__")  # a notebook has none
+LOGIT_SCALE = 1.5  # as in gps.py: the larger, the less a sample strays from the argmax
+MOST_REGRET = 20.0  # far above any price; a forbidden move's would be infinite
+FADING = 0.8  # the actor weighs each move less than the one before, since a plan may end early
 
 
 @dataclass
@@ -49,7 +51,7 @@ class Args(maze_env.Args):  # which adds the flags of the environment, the scori
     cuda: bool = True
     """train on CUDA if there is a device"""
 
-    price: NonNegative = 0.25
+    price: NonNegative = 0.35
     """the regret that a saved decision is worth, below 1: the higher, the longer the plans"""
     num_samples: Natural = 7
     """the actor's sequences among the candidates, beside the best move held"""
@@ -66,16 +68,15 @@ class Args(maze_env.Args):  # which adds the flags of the environment, the scori
     layers: tuple[Size, ...] = (128, 128)
     """the hidden layers of each of the three networks"""
     layer_norm: bool = False
+    """normalise them, which steadies learning whatever the scale of the inputs"""
     learning_rate: Positive = 2e-3
-    """that of the values"""
+    """the learning rate of the values"""
     actor_learning_rate: Positive = 2e-3
     """that of the actor and the critic"""
-    weight_decay: float = 0.0
     gamma: Share = 0.99
     """the discount per move"""
-    clamp_targets: bool = True
     success_share: Share = 0.25
-    """of the batches come only from episodes that succeeded"""
+    """the share of batches that come only from episodes that succeeded"""
     buffer_size: Count = 100_000
     """transitions in the replay buffer"""
     batch_size: Size = 128
@@ -83,7 +84,7 @@ class Args(maze_env.Args):  # which adds the flags of the environment, the scori
     learning_starts: Natural = 1000
     """moves before the first update"""
     train_frequency: Count = 16
-    """moves per update of the values and of the target networks"""
+    """moves per update of the values"""
     critic_frequency: Count = 2
     """updates of the values per update of the critic"""
     policy_frequency: Count = 4
@@ -96,22 +97,12 @@ class Args(maze_env.Args):  # which adds the flags of the environment, the scori
     """epsilon at the end"""
     exploration_steps: Count = 8000
     """moves from start-e to end-e"""
-    logit_scale: float = 1.5
-    most: float = 20
-    ended: float = 0.0
-    act_plans: bool = True
-    power: float = 0.0
-    wait: float = 1.0
-    decay: float = 0.8
-    plan_batch: int = 100000
-    plan_tau: float = 0.1
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "best": dict(run_lengths=(150_000, 500_000, 500_000), val_frequency=10_000),
+    "best": dict(run_lengths=(150_000, 500_000, 500_000)),  # on easy mazes, others, and the hardest
     "control": dict(
         total_timesteps=100_000,
-        val_frequency=10_000,
         val_size=50,
         test_size=100,
         pick_noise=0.0,
@@ -266,12 +257,12 @@ class Policy(nn.Module):
         """[B, M]: max Q - Q, counted in the lesser of what a random move and an idle one lose."""
         best = q_values.amax(1, keepdim=True)
         idle_loss = (1 - self.args.gamma) * best.abs() + self.usual_reward
-        unit = (self.args.wait * idle_loss).minimum(self.random_loss) + 1e-9
+        unit = idle_loss.minimum(self.random_loss) + 1e-9
         return (best - q_values) / unit
 
     def noisy_logits(self, obs: Tensor, samples: int) -> Tensor:
         """[B, N, L, M]. Their argmax is a sample. EOS is left out, since the price ends a plan."""
-        logits = self.decoder(self.actor(obs))[:, None, :, :-1] * self.args.logit_scale
+        logits = self.decoder(self.actor(obs))[:, None, :, :-1] * LOGIT_SCALE
         logits = logits.expand(-1, samples, -1, -1)
         if not self.args.use_gumbel:
             return logits
@@ -288,14 +279,15 @@ class Policy(nn.Module):
         samples = self.noisy_logits(obs, self.args.num_samples).argmax(3)
         candidates = torch.cat([held, samples], dim=1)  # [B, N, L]
 
+        # Each move after the first saves a decision, which earns the price.
         first = regrets.gather(1, candidates[:, :, 0])[:, :, None]
         later = self.critic(obs, F.one_hot(candidates, self.moves)).clamp(min=0)
-        worth = torch.cat(
-            [-first, self.args.price / torch.arange(1, length) ** self.args.power - later], dim=2
-        ).cumsum(2)  # of each prefix
+        worth = torch.cat([-first, self.args.price - later], dim=2).cumsum(2)  # of each prefix
+
         best = worth.flatten(1).argmax(1, keepdim=True)
-        plan = candidates.take_along_dim(best[:, :, None] // length, dim=1).squeeze(1)
-        is_beyond = torch.arange(length, device=obs.device) > best % length
+        chosen, last_move = best // length, best % length
+        plan = candidates.take_along_dim(chosen[:, :, None], dim=1).squeeze(1)
+        is_beyond = torch.arange(length, device=obs.device) > last_move
         return plan.masked_fill(is_beyond, self.moves)
 
 
@@ -331,16 +323,18 @@ def critic_loss(batch: Batch, policy: Policy, target_policy: Policy, next_q: Ten
     """Any moves could have followed the one that was made, so it teaches all that begin with it."""
     with torch.no_grad():
         sequences = policy.noisy_logits(batch.obs, 1).argmax(3)  # [B, 1, L]
-        held = len(sequences) // 3
-        sequences[:held] = batch.action[:held, None, None]
         sequences[:, 0, 0] = batch.action
-        rest = torch.cat([sequences[:, :, 1:], sequences[:, :, -1:]], dim=2)  # as seen from s'
+        held = len(sequences) // 3  # a third hold their first move, as one of the candidates does
+        sequences[:held] = batch.action[:held, None, None]
+
+        # Seen from s', the second move is the first. The last is repeated, to fill the length.
+        rest = torch.cat([sequences[:, :, 1:], sequences[:, :, -1:]], dim=2)
         second = policy.regrets(next_q).gather(1, rest[:, :, 0])
         later = target_policy.critic(batch.next_obs, F.one_hot(rest, policy.moves))[:, 0, :-1]
-        target = torch.cat([second, later], dim=1).clamp(0, policy.args.most)
-        goes_on = batch.discount[:, None] > 0
+        target = torch.cat([second, later], dim=1).clamp(0, MOST_REGRET)
     predicted = policy.critic(batch.obs, F.one_hot(sequences, policy.moves))[:, 0]
-    return ((predicted - target * goes_on).square() * (goes_on + policy.args.ended)).mean()
+    goes_on = batch.discount[:, None] > 0  # after an episode's end there is no move to regret
+    return ((predicted - target).square() * goes_on).mean()
 
 
 def actor_loss(obs: Tensor, policy: Policy, q_values: Tensor) -> Tensor:
@@ -348,12 +342,11 @@ def actor_loss(obs: Tensor, policy: Policy, q_values: Tensor) -> Tensor:
     noisy = policy.noisy_logits(obs, 1)
     soft = noisy.mT.softmax(2).mT  # 3x faster than over dim 3
     one_hot = F.one_hot(noisy.argmax(3), policy.moves) + (soft - soft.detach())  # straight-through
-    first = (one_hot[:, 0, 0] * policy.regrets(q_values).clamp(max=policy.args.most)).sum(
-        1, keepdim=True
-    )
-    regrets = torch.cat([first, policy.critic(obs, one_hot)[:, 0]], dim=1)
-    weights = policy.args.decay ** torch.arange(regrets.shape[1], device=obs.device)
-    return (regrets * weights).sum(1).mean()
+    of_each_move = policy.regrets(q_values).clamp(max=MOST_REGRET)
+    first = (one_hot[:, 0, 0] * of_each_move).sum(1, keepdim=True)
+    later = policy.critic(obs, one_hot)[:, 0]
+    weights = FADING ** torch.arange(policy.args.sequence_length, device=obs.device)
+    return (torch.cat([first, later], dim=1) * weights).sum(1).mean()
 
 
 # --- Replay ---
@@ -401,8 +394,6 @@ def decide(
     if len(exploring) == len(running):
         return exploring
     obs = torch.as_tensor(np.array(list(running.values())), device=device)
-    if not policy.args.act_plans:
-        return dict(zip(running, policy.q_values(obs).argmax(1, keepdim=True).tolist())) | exploring
     return dict(zip(running, policy(obs).tolist())) | exploring
 
 
@@ -493,7 +484,7 @@ def train(args: Args, on_validation: Callable | None = None) -> dict[str, Any]:
         spaces = envs[0].observation_space, envs[0].action_space
         device = set_up(args, envs)
         run.check_buffer(args.buffer_size, args.batch_size, device)
-        ceiling = run.highest_return if args.clamp_targets else math.inf  # 1 on a maze
+        ceiling = run.highest_return  # 1 on a maze, and infinite elsewhere
 
         # The decoder's file has its weights, its sizes, and the pool: the simple sequences that it
         # was trained on, which GPS+ also explores with.
@@ -503,15 +494,12 @@ def train(args: Args, on_validation: Callable | None = None) -> dict[str, Any]:
         decoder.load_into(policy.decoder)
         target_policy = copy.deepcopy(policy)
         adam = partial(Adam, fused=True)
-        optimizer = adam(
-            policy.values.parameters(), args.learning_rate, weight_decay=args.weight_decay
-        )
+        optimizer = adam(policy.values.parameters(), args.learning_rate)
         critic_optimizer = adam(policy.critic.parameters(), args.actor_learning_rate)
         actor_optimizer = adam(policy.actor.parameters(), args.actor_learning_rate)
         buffer = ReplayBuffer(args.buffer_size, spaces[0], (), device)
-        successes = ReplayBuffer(
-            1 + int(args.success_share * args.buffer_size), spaces[0], (), device
-        )
+        success_size = 1 + int(args.success_share * args.buffer_size)
+        successes = ReplayBuffer(success_size, spaces[0], (), device)
 
         def update(batch: Batch, count: int) -> dict[str, Tensor]:
             with torch.no_grad():
@@ -519,21 +507,16 @@ def train(args: Args, on_validation: Callable | None = None) -> dict[str, Any]:
             loss, q_values = td_loss(batch, policy, next_q, ceiling)
             losses = {"td_loss": descend(optimizer, loss), "q_values": q_values.amax(1).mean()}
             soft_update(target_policy.values, policy.values, args.tau)
-            n = args.plan_batch
             if count % args.critic_frequency == 0:
                 update_units(policy, batch, q_values)
                 update_units(target_policy, batch, q_values)
-                loss = critic_loss(
-                    Batch(*(x[:n] for x in batch)), policy, target_policy, next_q[:n]
-                )
+                loss = critic_loss(batch, policy, target_policy, next_q)
                 losses["critic_loss"] = descend(critic_optimizer, loss)
-                soft_update(target_policy.critic, policy.critic, args.plan_tau)
-                losses["unit"] = policy.random_loss
+                soft_update(target_policy.critic, policy.critic, args.tau)
             if count % args.policy_frequency == 0 and args.num_samples:
-                losses["actor_loss"] = descend(
-                    actor_optimizer, actor_loss(batch.obs[:n], policy, q_values[:n])
-                )
-                soft_update(target_policy.actor, policy.actor, args.plan_tau)
+                loss = actor_loss(batch.obs, policy, q_values)
+                losses["actor_loss"] = descend(actor_optimizer, loss)
+                soft_update(target_policy.actor, policy.actor, args.tau)
             return losses
 
         # A checkpoint holds these parts. `start` restores them if --run-dir has a run, and gives

@@ -93,7 +93,7 @@ class RunArgs(metaclass=_FromPreset):
     """write a GIF of the first test episodes"""
     save_seconds: NonNegative = 30
     """time between two saves of resume.pt"""
-    val_frequency: Count = 5000
+    val_frequency: Count = 10_000
     """moves between two validations"""
     test_frequency: Count = 100_000
     """moves between two test scores of the kept policy"""
@@ -115,7 +115,7 @@ class RunArgs(metaclass=_FromPreset):
     """the team in Weights & Biases"""
 
     # No flags. A run's usual length on an easy maze, on any other, and on the hardest:
-    run_lengths: Suppress[tuple[int, int, int]] = _unlisted((100_000, 300_000, 1_000_000))
+    run_lengths: Suppress[tuple[int, int, int]] = _unlisted((100_000, 300_000, 1_500_000))
     origin: Suppress[Any] = _unlisted()
 
     presets: ClassVar[dict[str, dict[str, Any]]] = {}
