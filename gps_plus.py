@@ -100,7 +100,7 @@ class Args(maze_env.Args):  # which adds the flags of the environment, the scori
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "best": dict(run_lengths=(150_000, 500_000, 500_000)),  # on easy mazes, others, and the hardest
+    "best": dict(run_lengths=(100_000, 300_000, 500_000)),  # on easy mazes, others, and the hardest
     "control": dict(
         total_timesteps=100_000,
         val_size=50,

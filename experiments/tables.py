@@ -212,10 +212,10 @@ def _on_the_image(found: Comparison) -> Iterator[Table]:
     for step in 100_000, 500_000:
         theirs = [BY_STEP.get(("DQN", step, maze)) for maze in found.mazes]
         columns[f"The paper's DQN, {step // 1000}k"] = [f"{x:.2f}" if x else "–" for x in theirs]
-    frame = pd.DataFrame(columns)
+    frame = pd.DataFrame({title: cells for title, cells in columns.items() if set(cells) != {"–"}})
     yield Table.of("On the paper's image: test ASR by moves, with the paper's in brackets", frame)
-    short = ["Maze", "GPS, 100k", "GPS, 500k", "DQN-seq, 100k", "DQN-seq, 500k"]
-    yield Table.of("In short: test ASR on the paper's image", frame[short])
+    short = frame.filter(regex="^(Maze|GPS|Greedy|DQN-seq, 100k)")
+    yield Table.of("In short: test ASR on the paper's image", short)
 
 
 def main(args: Args) -> None:

@@ -86,6 +86,8 @@ def stand_in():
     generator = mode.generator
     answers = {
         "is_available": lambda: True,
+        "get_device_name": lambda *_: "a stand-in",
+        "mem_get_info": lambda *_: (10**10, 10**10),
         "is_initialized": lambda: True,
         "is_current_stream_capturing": lambda: False,
         "manual_seed": generator.manual_seed,

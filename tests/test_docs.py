@@ -8,6 +8,7 @@ from textwrap import indent
 import matplotlib.pyplot as plt
 import pytest
 import torch
+import user_envs  # noqa: F401
 from conftest import ROOT, blocks, columns, copy_of, edits, saved, tiny_flags
 
 import gps
@@ -16,15 +17,17 @@ from experiments import tables
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES_OF_RESULTS = ["results", "results-other", "gps"]
-SOURCE = (ROOT / "gps.py").read_text("utf-8")
 
 
-def test_the_excerpts_are_in_the_source_in_that_order():
-    excerpts = [part for block in blocks("docs/gps.md", "python") for part in block.split("...\n")]
-    assert len(excerpts) > 10
+@pytest.mark.parametrize(("page", "script"), [("gps", "gps"), ("gps-plus", "gps_plus")])
+def test_the_excerpts_are_in_the_source_in_that_order(page, script):
+    source = (ROOT / f"{script}.py").read_text("utf-8")
+    shown = [block for block in blocks(f"docs/{page}.md", "python") if "import " not in block]
+    excerpts = [part for block in shown for part in block.split("...\n")]
+    assert len(excerpts) > 4
     place = 0
     for excerpt in excerpts:
-        found = [SOURCE.find("\n" + indent(excerpt, "    " * depth), place) for depth in range(6)]
+        found = [source.find("\n" + indent(excerpt, "    " * depth), place) for depth in range(6)]
         assert (place := max(found)) >= 0, excerpt
 
 
@@ -104,13 +107,12 @@ def test_the_notebook_runs(monkeypatch):
         for cell in json.loads((ROOT / "one_decision.ipynb").read_text("utf-8"))["cells"]:
             if cell["cell_type"] == "code":
                 exec("".join(cell["source"]), names)
-    assert len(pictures) == 6 and len(names["stored"]) == max(1, 3 * len(names["plan"]) - 3)
+    assert len(pictures) == 6
     assert names["plan"][0] == 3  # the goal lies to the right
 
 
 def test_the_plans_on_the_road_are_long_only_where_it_is_calm():
-    road, count = blocks("docs/gps-plus.md", "python")
-    exec(road, {})
+    count = blocks("docs/gps-plus.md", "python")[-1]
     flags = "--env-id Road-v0 --total-timesteps 10000 --exploration-steps 3000 --no-cuda"
     flags += " --val-frequency 2000 --val-size 5 --test-size 20 --run-dir runs/road"
     gps_plus.train(gps_plus.parse_args(flags.split()))

@@ -96,6 +96,7 @@ def test_imports_point_one_way():
     scripts = {path.stem for path in ROOT.glob("*.py")} - {"maze_env", "evaluate"}
     layers = [
         ["mazes"],
+        ["adapt"],
         ["harness"],
         ["reports"],
         ["maze_env"],

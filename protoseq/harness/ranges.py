@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any, get_args, get_type_hints
 
 from tyro.constructors import PrimitiveConstructorSpec
@@ -62,10 +62,11 @@ def _ranges(annotation: object) -> list[_Range]:
 
 def check_ranges(args: Any) -> None:
     """Refuse a dataclass of flags in which a number lies outside the range of its type."""
+    defaults = {setting.name: setting.default for setting in fields(args)}
     for name, annotation in get_type_hints(type(args), include_extras=True).items():
         for allowed in _ranges(annotation):
             value = getattr(args, name)
-            if value == ():
+            if value == () and defaults[name] != ():
                 raise UserError(f"{flag(name)} needs at least one number")
             for number in value if isinstance(value, tuple | list) else [value]:
                 if number is not None and not allowed.holds(number):

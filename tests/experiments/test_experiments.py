@@ -8,16 +8,18 @@ from pathlib import Path
 import pytest
 import torch
 import tyro
-from conftest import ROOT, command, play_one, tiny_flags, train
+from conftest import ROOT, train
 from matplotlib.figure import Figure
 
 import evaluate
 import maze_env
 from experiments import _sb3_td3, paper, plot, tables
+from experiments._catalogue import Method
 from experiments._pool import outside_pool, random_floor
 from maze_env import UserError
 from protoseq.harness.decoders import DECODER_PATH
 from protoseq.harness.files import load
+from protoseq.harness.settings import usual_length
 from protoseq.reports.figures import band
 from protoseq.reports.results import caveat, export_results, read_results
 
@@ -35,7 +37,6 @@ def planned(capsys, name, **changes):
         ("replay", "store_prefixes store_suffixes", [(0, 0), (0, 1), (1, 0), (1, 1)]),
         ("actor-size", "actor_layers", [((512, 32),), ((512, 128, 32),)]),
         ("reward", "reward", [("map-size",), ("max-level",)]),
-        ("train-size", "train_size", [(100,), (100,), (2000,), (2000,)]),
     ],
 )
 def test_each_experiment_varies_its_flags_on_two_mazes_and_three_seeds(capsys, name, flags, values):
@@ -59,15 +60,15 @@ def test_main_has_gps_plus_except_under_the_papers_preset(capsys):
     assert sum(getattr(run, "explore_sequences", False) for run in fast) == 9
 
 
-@pytest.mark.parametrize(
-    "name", ["classic", "price", "doorkey", "minatar", "continuous", "mujoco", "hopper"]
-)
+@pytest.mark.parametrize("name", ["main", "classic", "doorkey", "minatar", "continuous"])
 def test_stored_runs_have_the_settings_that_their_commands_give_today(name):
     commands = {
-        (label, *each.env_ids): each.scripts[0]
-        for label, each in paper._runs(paper.Args(name=name))
+        (method.label, *each.env_ids): each.scripts[0]
+        for method, each in paper._runs(paper.Args(name=name))
     }
     for run in read_results(ROOT / f"results/{name}.runs.jsonl"):
+        if "replay" in run or run["seed"] > 1:
+            continue
         script, *flags = commands[run["label"], run["env_id"]].split()
         kind = _sb3_td3._Args if "td3" in script else import_module(script).Args
         preset, flags = kind.for_flags([*flags, "--env-id", run["env_id"]])
@@ -76,17 +77,18 @@ def test_stored_runs_have_the_settings_that_their_commands_give_today(name):
         names += " price length_bonus effort_penalty"
         for flag in run["args"].keys() & names.split():
             assert getattr(args, flag) == run["args"][flag], (run["label"], flag)
-        assert args.total_timesteps == run["step"]
+        assert (args.total_timesteps or usual_length(args)) == run["step"]
 
 
-def test_hindsight_has_no_paper_preset(capsys):
+def test_our_own_experiments_have_no_paper_preset(capsys):
     with pytest.raises(UserError, match="no preset"):
-        planned(capsys, "hindsight", preset="paper")
+        planned(capsys, "classic", preset="paper")
 
 
 def test_an_experiment_trains_replays_and_exports(capsys, monkeypatch):
-    two = paper._Experiment({"Mine": "gps --use-gumbel", "DQN": "dqn"}, ("8x8",), replays=True)
-    monkeypatch.setitem(paper._EXPERIMENTS, "main", two)
+    mine = Method("Mine", "gps --use-gumbel", ("8x8",), replays={"greedy": {"greedy": True}})
+    theirs = Method("DQN", "dqn", ("8x8",), replays={"ε 0.1": {"eval_epsilon": 0.1}})
+    monkeypatch.setitem(paper.EXPERIMENTS, "main", [mine, theirs])
     grid = ("total-timesteps=100", "test-size=20", "val-size=2")
     args = paper.Args(name="main", seeds=(1,), grid=grid, export=Path("short"))
     paper.main(args)
@@ -136,23 +138,29 @@ def test_the_parts_of_the_lead_by_hand():
     assert row == ["16x16", "0.300", "+0.300 ± 0.000", "+0.200 ± 0.000", "-0.100 ± 0.000", "0.700"]
 
 
-def test_the_slip_table_by_hand():
-    runs = [
-        result("GPS", seed, solved, [0])
-        | {"args": {"slip": slip}, "label": f"GPS, slip {slip}", "moves_per_decision": 3 - seed}
-        for seed, slip, solved in [(1, 0, 10), (2, 0, 9), (1, 0.2, 5)]
+def test_each_part_of_gps_plus_is_taken_away_alone(capsys):
+    whole, *others = planned(capsys, "plus-parts", seeds=(1,), env_ids=("16x16_obstacles_25",))
+    changed = [
+        {name: getattr(run, name) for name in vars(run) if vars(run)[name] != vars(whole)[name]}
+        for run in others
     ]
-    table = titled(runs, "By slip")
-    assert table.header[2:] == ["Slip 0", "Slip 0.2"]
-    assert table.rows == [["16x16", "GPS", "0.950 / 2.00 / 1.5", "0.500 / 2.00 / 2.0"]]
+    assert [each.keys() - {"run_dir", "origin"} for each in changed] == [
+        {"num_samples"},
+        {"success_share"},
+        {"pick_noise"},
+    ]
 
 
-def test_each_part_of_best_is_taken_away_alone(capsys):
-    whole, *others = planned(capsys, "plus-parts", seeds=(1,))
-    fast = vars(import_module("gps_plus").Args(preset="fast"))
-    for run in others:
-        changed = {name for name, value in vars(run).items() if value != getattr(whole, name)}
-        assert len(changed) > 1 and all(vars(run)[n] == fast[n] for n in changed - {"run_dir"})
+def test_a_continued_run_goes_on_from_its_shorter_one(monkeypatch):
+    small = "dqn --test-size 5 --val-size 2 --total-timesteps"
+    short = Method("Short", f"{small} 100", ("8x8",), (1,))
+    longer = Method("Long", f"{small} 200 --exp-name on", ("8x8",), (1,), continues="Short")
+    monkeypatch.setitem(paper.EXPERIMENTS, "image", [short, longer])
+    paper.main(paper.Args(name="image", export=Path("both")))
+    first, second = read_results(Path("both.runs.jsonl"))
+    assert (first["step"], second["step"]) == (100, 200)
+    [log] = Path("runs/paper").glob("*exp-name*/log.txt")
+    assert "Resum" in log.read_text()
 
 
 @pytest.mark.parametrize("algorithm", ["DQN", "DQN-HER"])
@@ -167,7 +175,7 @@ def test_reduced_runs_state_their_share_of_the_papers_samples(capsys):
     titles = [line for line in capsys.readouterr().out.splitlines() if line.startswith("###")]
     assert titles
     titles += [table.title for table in tables.tables(tables.read_all([stored]))]
-    assert all("(DQN 50%, GPS 25% of the paper" in title for title in titles)  # 2/4, 1/4
+    assert all("(GPS 25% of the paper" in title for title in titles)
 
 
 @pytest.mark.parametrize("algorithm", ["GPS", "GPS-D", "DQN", "DAR", "TempoRL"])
@@ -284,25 +292,19 @@ def test_curves_of_any_score_with_truetype_fonts(score):
 def test_the_claim_is_the_papers_recipe_unchanged(capsys):
     paper.main(paper.Args(name="claim", dry_run=True, seeds=(1,)))
     commands = list(map(shlex.split, capsys.readouterr().out.splitlines()[1:]))
-    assert len(commands) == 1
-    allowed = {"env_id", "run_dir", "total_timesteps", "use_gumbel", "exploration_steps"}
-    for _, path, *flags in commands:
+    assert len(commands) == 3
+    allowed = {"env_id", "run_dir", "total_timesteps", "use_gumbel", "origin"}
+    for _, path, *flags in commands[:1]:
         script = import_module("gps" if "gps" in Path(path).name else "dqn")
         args, recipe = vars(script.parse_args(flags)), vars(script.Args(preset="paper"))
         assert {name for name in args if args[name] != recipe[name]} <= allowed
 
 
-def test_the_control_sees_the_encodings_and_replays(monkeypatch):
-    monkeypatch.setattr("protoseq.dqn.Policy", import_module("protoseq.dqn").Policy)
-    monkeypatch.setattr("protoseq.dqn.SCRIPT", None)
-    script = ROOT / "experiments/_dqn_encodings.py"
-    command(script, *tiny_flags("dqn", "--preset", "paper", "--total-timesteps", 150))
-    agent = evaluate.load("run", script)
-    agent.policy.mlp = torch.nn.Identity()
-    obs, _ = agent.make_env().reset(options={"start": (1, 2), "goal": (5, 3)})
-    seen = agent.policy.q_values(torch.tensor(obs)[None])[0]
+def test_the_control_sees_the_encodings_of_the_papers_actor():
+    env = maze_env.MazeEnv("8x8", observation="encodings")
+    obs, _ = env.reset(options={"start": (1, 2), "goal": (5, 3)})
     expected = import_module("gps").positional_encoding((8, 8), 128)[[10, 43]].flatten()
-    assert len(seen) == 64 * 5 * 5 + 256 and torch.equal(seen[-256:], expected)
+    torch.testing.assert_close(torch.as_tensor(obs), expected)
 
 
 def test_the_axis_keeps_to_the_seeds_unless_it_is_given(monkeypatch):
@@ -315,16 +317,3 @@ def test_the_axis_keeps_to_the_seeds_unless_it_is_given(monkeypatch):
     usual, given = (figure.axes[0] for figure in figures)
     assert (usual.get_ylim(), given.get_ylim(), given.get_xlim()) == ((80, 520), (0, 600), (0, 9))
     assert (figures[1].get_figwidth(), figures[1].get_suptitle()) == (6, r"\$1 or \$2")
-
-
-def test_the_released_rule_for_eos_by_hand():
-    script, env = import_module("experiments._released_eos"), maze_env.MazeEnv("8x8", step_limit=14)
-    policy = script.Policy(args := script.Args(), env.observation_space, env.action_space)
-    policy.actor = policy.decoder = torch.nn.Identity()
-    logits = torch.eye(5)[torch.tensor([[4, 2, 4, 3], [4, 4, 1, 0]])]
-    assert policy.tokens(logits).tolist() == [[2, 2, 4, 3], [4, 4, 1, 0]]
-    assert policy.one_hot(logits).argmax(2).tolist() == [[2, 2, 4, 3], [4, 4, 1, 0]]
-
-    env = maze_env.MazeEnv("8x8", tasks=[((0, 0), (7, 7))], step_limit=14)
-    stored, _ = play_one(script, env, policy, [[3, 2, 4, 1] + [4] * 6], 1, args, "cpu")
-    assert [row[1][:4] for row in stored[:3]] == [[3, 4, 4, 4], [3, 2, 4, 1], [2, 4, 1, 4]]

@@ -76,7 +76,8 @@ class Built(Exception):
     ("name", "flags"),
     [(name, "") for name in SCRIPTS]
     + [(name, "--preset paper") for name in BOTH_PRESETS]
-    + [(name, "--preset control") for name in [*BOTH_PRESETS, "gps_plus"]],
+    + [(name, "--preset control") for name in BOTH_PRESETS]
+    + [("gps_plus", "--env-id CartPole-v1"), ("gps", "--preset image")],
 )
 def test_the_real_updates_and_the_policy_stay_on_the_device(name, flags, monkeypatch):
     def stop(*_):
@@ -86,9 +87,8 @@ def test_the_real_updates_and_the_policy_stay_on_the_device(name, flags, monkeyp
     adam = torch.optim.Adam
     with monkeypatch.context() as patch, pytest.raises(Built) as built:
         patch.setattr(script, "torch", OnMeta())
-        patch.setattr(torch.optim, "Adam", lambda *a, **k: adam(*a, **k | {"fused": False}))
-        patch.setattr(maze_env, "check_buffer", lambda *_, **__: None)
-        patch.setattr(maze_env, "Run", stop)
+        patch.setattr(script, "Adam", lambda *a, **k: adam(*a, **k | {"fused": False}))
+        patch.setattr(maze_env.Run, "start", stop)
         script.train(args)
     local = SimpleNamespace(**built.value.args[0])
 
@@ -99,7 +99,9 @@ def test_the_real_updates_and_the_policy_stay_on_the_device(name, flags, monkeyp
         if "her" not in name:
             local.buffer.added = 1
             batch = local.buffer.sample(8)
-        if "gps" in name:
+        if name == "gps_plus":
+            losses = local.update(batch, 0)
+        elif "gps" in name:
             losses = local.update_critic(batch) | local.update_actor(batch.obs)
         else:
             losses = local.update(batch)
@@ -185,9 +187,9 @@ def test_the_decoder_trains(gpu):
     [
         ("Policy(args, *spaces).to(device)", "Policy(args, *spaces)"),
         ("Critic(args, *spaces).to(device)", "Critic(args, *spaces)"),
-        ("obs[None], device=device)", "obs[None])"),
+        ("running.values())), device=device)", "running.values())))"),
         ("nn.Buffer(torch.zeros(shape))", "torch.zeros(shape)"),
-        (".tolist()[0]", ".numpy()[0]"),
+        ("tokens(obs).tolist()", "tokens(obs).numpy()"),
     ],
 )
 def test_a_planted_fault_fails(fault):
