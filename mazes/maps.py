@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .errors import UserError, note
+from .errors import UserError
 from .grid import Cell, Walls
 from .symbols import LineError, Symbols, read_symbols, symbol
 
@@ -31,7 +31,7 @@ def draw(walls: Walls) -> str:
 
 
 def read_map(path: str | Path, wall_symbols: str | None = None) -> Map:
-    """The format is recognised from the content. Whatever may be a misreading gets a note."""
+    """The format is recognised from the content. What may be misread needs `wall_symbols`."""
     try:
         grid = read_symbols(path)
         counts = Counter(itertools.chain.from_iterable(grid.rows))
@@ -43,10 +43,11 @@ def read_map(path: str | Path, wall_symbols: str | None = None) -> Map:
 
     walls = np.array([[cell in solid for cell in row] for row in grid.rows], bool)
     border = np.concatenate([walls[0], walls[-1], walls[:, 0], walls[:, -1]])
-    if not wall_symbols and "1" in counts and not border.any():
+    if "1" in counts and not border.any():
         grid.doubts.append("its border is all open; if 0 is the wall, give --wall-symbols 0")
-    for doubt in grid.doubts:
-        note(f"{path} is read as {len(walls)}x{walls.shape[1]}, but {doubt}")
+    if grid.doubts and not wall_symbols and not border.all():  # a closed border settles them all
+        reading = f"{path} reads as {len(walls)}x{walls.shape[1]}, but {grid.doubts[0]}"
+        raise UserError(f"{reading}. To take it as it is, give --wall-symbols '{min(solid)}'")
     return Map(walls, _marked(grid, counts, solid))
 
 

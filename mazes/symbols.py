@@ -187,7 +187,10 @@ def _drawing(lines: _Lines, filled: _Lines) -> Symbols:
             for place in places[first : last + 1]
             if place in kept or len(lines[place]) >= width
         }
-        trimmed = len(kept) < len(lines) or any(row.endswith(" ") for row in kept.values())
-        if trimmed and any(" " in row for row in kept.values()):
+        is_untrimmed = any(row.endswith(" ") for row in kept.values())  # so empty lines are no rows
+        left_out = [line for place, line in lines.items() if place not in kept]
+        lost_row = any(len(line) >= width or not is_untrimmed for line in left_out)
+        lost_column = min(map(len, rows)) > width
+        if (lost_row or lost_column) and any(" " in row for row in kept.values()):
             doubts.append("its open cells are spaces, and blank rows and row ends are left out")
     return Symbols(list(kept), [list(row) for row in kept.values()], doubts)

@@ -41,7 +41,7 @@ def _trace(env: gymnasium.Env, beside: gymnasium.Env | None = None) -> _Trace:
     if beside:
         moves = (ours for ours, _ in zip(moves, random_moves(beside, 2)))
     outcomes = [
-        digest(np.append(np.float32(move.obs), move.reward).tobytes())
+        digest(np.asarray(move.obs).tobytes() + np.float64(move.reward).tobytes())
         for move in islice(moves, TRIAL_MOVES)
     ]
     return _Trace("".join(outcomes), _global_streams())

@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,9 @@ def read(text, *wall_symbols):
 @pytest.mark.parametrize("saving", SAVED)
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_walls(form, saving):
-    assert read(SAVED[saving](FORMS[form])) == WALLS
+    is_ambiguous = (form, saving) == ("spaces", "trailing spaces")  # they may be open cells
+    with pytest.raises(UserError, match="row ends") if is_ambiguous else nullcontext():
+        assert read(SAVED[saving](FORMS[form])) == WALLS
 
 
 @pytest.mark.parametrize(
@@ -124,17 +127,19 @@ def test_wall_symbols_settle_it(text, symbols):
     [
         ("000\n010\n000", (3, 3), "--wall-symbols 0"),
         ("0,1\n1,0\n0,0", (3, 2), "may be a header"),
-        ("\n####\n#  #\n####", (3, 4), "blank rows"),
+        ("\n####\n#  #\n####", (3, 4), ""),
+        ("\n# ##\n#  #\n####", (3, 4), "blank rows"),
         ("####\n#  #\n####", (3, 4), ""),
         ("\n####\n#..#\n####", (3, 4), ""),
         ("  #####\n  #   #\n  #####", (3, 5), ""),
-        ("###\n   \n###", (3, 3), "row ends"),
+        ("###\n   \n###", (3, 3), ""),
+        ("### \n    \n### ", (3, 3), "row ends"),
     ],
 )
-def test_a_doubtful_reading_gets_a_note(text, shape, doubt, capsys):
-    assert np.shape(read(text)) == shape
-    notes = capsys.readouterr().err
-    assert doubt in notes and bool(doubt) == bool(notes)
+def test_a_doubtful_reading_must_be_confirmed(text, shape, doubt):
+    with pytest.raises(UserError, match=doubt) if doubt else nullcontext():
+        assert np.shape(read(text)) == shape
+    assert read_map("map", "#1").walls.shape == shape
 
 
 @pytest.mark.parametrize("form", ["two marks", "marks among numbers", "marks in a list"])
