@@ -28,6 +28,7 @@ class Args(gps.Args):
     """Continue a run of the earlier GPS+. It keeps its own values, where none is given."""
 
     preset: Preset = "fast"
+    exp_name: str | None = "gps_plus"
     num_samples: Length = 1
     single_moves: bool = False
     pick_noise: NonNegative = 0.0

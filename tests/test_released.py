@@ -198,3 +198,8 @@ def test_the_preset_paper_keeps_its_values(number):
                 now["exploration_steps"] = old["exploration_steps"]
             shared = old.keys() & now.keys() - {"run_lengths"}
             assert len(shared) > 30 and all(now[key] == old[key] for key in shared)
+
+
+def test_an_experiments_label_tells_the_earlier_gps_plus_from_todays():
+    Path("a.runs.jsonl").write_text(json.dumps(stored(4, "best") | {"label": "GPS+, greedy"}))
+    assert read_results(Path("a.runs.jsonl"))[0]["label"] == "GPS+ 0.4, greedy"

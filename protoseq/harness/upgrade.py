@@ -100,6 +100,8 @@ def _upgrade_run_of_format_4(run: dict[str, Any]) -> None:
     if "price_unit" in args:  # GPS+ had a critic of whole returns
         run["script"] = EARLIER_GPS_PLUS if run["script"] == "gps_plus.py" else run["script"]
         run["algorithm"] = f"{run['algorithm'].rstrip('+')}+ 0.4"
+        if "label" in run:  # an experiment's export
+            run["label"] = run["label"].replace("GPS+", "GPS+ 0.4")
         run["picks_legal_moves"] = True  # the other scripts left that to the environment
 
     as_they_are = {"is_watching": False, "chosen": 1.0}

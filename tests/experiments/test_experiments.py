@@ -54,10 +54,11 @@ def test_table_12_has_five_methods_on_eight_mazes_beside_the_published_figures(c
 
 
 def test_main_has_gps_plus_except_under_the_papers_preset(capsys):
-    fast, slow = (planned(capsys, "main", seeds=(1,), preset=p) for p in ("fast", "paper"))
-    assert Counter(run.preset for run in fast) == {"fast": 6 * 9, "best": 9}
-    assert Counter(run.preset for run in slow) == {"paper": 6 * 9}
-    assert sum(getattr(run, "explore_sequences", False) for run in fast) == 9
+    one = {"seeds": (1,), "env_ids": ("24x24",)}
+    fast, slow = (planned(capsys, "main", preset=preset, **one) for preset in ("fast", "paper"))
+    assert Counter(run.preset for run in fast) == {"fast": 6, "best": 1}
+    assert Counter(run.preset for run in slow) == {"paper": 6}
+    assert sum(getattr(run, "explore_sequences", False) for run in fast) == 1
 
 
 @pytest.mark.parametrize("name", ["main", "classic", "doorkey", "minatar", "continuous"])

@@ -106,7 +106,8 @@ def test_a_missing_decoder_is_trained_once_and_saved_with_its_run(monkeypatch):
 def test_a_run_begins_with_anothers_networks(name):
     source = train(name, run_dir="source", total_timesteps=200)
     kept, parts = torch.load(source / "best.pt"), saved(source)["parts"]
-    new = saved(train(name, "--weights-from", source, "--seed", 2, total_timesteps=1))
+    flags = "--weights-from", source, "--seed", 2, "--learning-starts", 900
+    new = saved(train(name, *flags, total_timesteps=1))
     for part in new["parts"].keys() & {"policy", "critic", "target_policy", "target_critic"}:
         expected = parts["target_" + part.removeprefix("target_")]
         torch.testing.assert_close(new["parts"][part], expected, rtol=0, atol=0)

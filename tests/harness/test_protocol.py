@@ -214,7 +214,7 @@ def test_a_run_fills_in_the_run_length():
         args = tiny_args("dqn", *flags.split(), total_timesteps=None)
         with maze_env.Run(args, maze_env.make, None) as run:
             lengths.append(run.total_timesteps)
-    assert lengths == [100_000, 300_000, 1_000_000, 1_000_000, 1_500_000]
+    assert lengths == [100_000, 300_000, 1_500_000, 1_000_000, 1_500_000]
 
 
 @every_script

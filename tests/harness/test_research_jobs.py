@@ -171,7 +171,7 @@ def observations(agent):
 
 @pytest.mark.parametrize(
     ("name", "flags", "kind"),
-    [("gps_plus", [], "pt2"), ("gps", ["--env-id", "Acrobot-v1", "--step-limit", 20], "onnx")],
+    [("gps", [], "pt2"), ("gps_plus", ["--env-id", "Acrobot-v1", "--step-limit", 20], "onnx")],
 )
 def test_an_export_plays_the_agents_plans_without_this_project(name, flags, kind):
     export, planner = blocks("docs/runs.md", "python")

@@ -91,7 +91,8 @@ def test_running_means_are_those_of_the_training():
     script.train(script.parse_args(tiny_flags("dqn", "--run-dir", "alone")))
     assert_same_training("run", "alone")
     env = evaluate.load("run", script="mine.py").make_env()
-    assert env.obs_rms.count > 200 and not env.update_running_mean
+    assert env.get_wrapper_attr("obs_rms").count > 200
+    assert not env.get_wrapper_attr("update_running_mean")
 
 
 @pytest.mark.parametrize("name", ["gps_her", "dqn_her"])
