@@ -26,7 +26,7 @@ from mazes.observations import GRID_COLOURS
 
 _SMALLEST_BATCH = 16  # below it, the plain layers are as quick
 _MOST_MARKS = 4  # cells in which an image differs from the map, on average
-_BLOCK = 128  # outputs of the linear layer that are computed at a time, to stay in the cache
+_BLOCK = 32  # outputs of the linear layer that are computed at a time, to stay in the cache
 
 # A patch is a number, with three bits for the colour of each of its 4x4 cells.
 _SHIFTS = 3 * np.arange(16, dtype=np.int64).reshape(4, 4)
