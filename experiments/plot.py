@@ -17,6 +17,7 @@ from protoseq.reports.results import read_all
 _FIGURES, _RESULTS = Path("runs/figures"), Path("results")
 _MAIN = (_RESULTS / "main.runs.jsonl",)
 _CLASSIC = (_RESULTS / "classic.runs.jsonl",)
+_OFFSET = "offset points"
 _panels, _text = figures.panels, figures.literal
 
 
@@ -101,17 +102,20 @@ def decisions(
         for name, axes in zip(env_id, panels):
             for place, (family, methods) in enumerate(families.items()):
                 look, means = figures.style(place), []
+                named: list[float] = []  # where the labels stand, so that none covers another
                 for method in (label for label in methods if found.runs(name, label)):
                     runs = found.runs(name, method)
                     points = [(100 / run["moves_per_decision"], run["return"]) for run in runs]
                     axes.scatter(*np.transpose(points), s=8, alpha=0.5, color=look["color"])
                     means.append(tuple(np.mean(points, 0)))
                     variant = _text(method.removeprefix(family).strip(", ()"))
-                    axes.annotate(variant, means[-1], (4, -11), textcoords="offset points", size=8)
+                    if variant and all(abs(means[-1][0] - other) > 5 for other in named):
+                        named.append(means[-1][0])
+                        axes.annotate(variant, means[-1], (2, -11), textcoords=_OFFSET, size=8)
                 if means:
                     axes.plot(*np.transpose(sorted(means)), marker="o", label=_text(family), **look)
             axes.set(title=_text(name), xlabel="Decisions per 100 moves", ylabel="Test return")
-            axes.set(xlim=(0, 105))
+            axes.set(xlim=(0, 118))
 
 
 def tabular(
