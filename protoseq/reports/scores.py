@@ -122,7 +122,10 @@ def _first_step(interval: Interval, group: Group) -> str:
 
 def span(numbers: list[int]) -> str:
     low, high = min(numbers), max(numbers)
-    return f"{low}" if low == high else f"{low}–{high}"
+    if low == high:
+        return f"{low}"
+    in_thousands = low % 1000 == high % 1000 == 0
+    return f"{low // 1000}k–{high // 1000}k" if in_thousands else f"{low}–{high}"
 
 
 def final_tables(groups: list[Group], interval: Interval = "t") -> Iterator[Table]:
