@@ -171,7 +171,14 @@ def observations(agent):
 
 @pytest.mark.parametrize(
     ("name", "flags", "kind"),
-    [("gps", [], "pt2"), ("gps_plus", ["--env-id", "Acrobot-v1", "--step-limit", 20], "onnx")],
+    [
+        ("gps", [], "pt2"),
+        (
+            "gps_plus",
+            ["--env-id", "Acrobot-v1", "--step-limit", 20, "--layers", 128, 128],
+            "onnx",
+        ),
+    ],
 )
 def test_an_export_plays_the_agents_plans_without_this_project(name, flags, kind):
     export, planner = blocks("docs/runs.md", "python")
@@ -180,7 +187,12 @@ def test_an_export_plays_the_agents_plans_without_this_project(name, flags, kind
         export, planner = export.replace('"agent.pt2"', '"agent.onnx"'), ONNX
     train(name, *flags, run_dir="runs/mine")
     exec(export, names := {})
-    np.save("obs.npy", seen := observations(names["agent"]))
+    seen = observations(names["agent"])
+    if kind == "onnx":  # far from the start too, where the plans differ
+        space = names["agent"].make_env().observation_space
+        space.seed(0)
+        seen = np.array([*seen, *(space.sample() for _ in range(100))])
+    np.save("obs.npy", seen)
     done = python("-c", PLAY.format(planner=planner), env=None)
     own = [names["agent"].plan(obs, deterministic=True) for obs in seen]
     assert json.loads(done.stdout or "0") == own, done.stderr

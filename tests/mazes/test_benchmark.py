@@ -9,6 +9,8 @@ import maze_env
 from maze_env import Maze, MazeEnv, UserError
 from mazes.generate import generate
 from mazes.maze import load_map
+from protoseq.harness.copies import Copies
+from protoseq.harness.problem import Problem
 from protoseq.harness.scoring import ByTasks
 from protoseq.harness.video import frames
 
@@ -207,12 +209,13 @@ class Fixed(torch.nn.Module):
 
 
 def scoring_of(maze):
-    return ByTasks(maze_env.Args(maze=maze), lambda: MazeEnv(maze), MazeEnv(maze))
+    problem = Problem(maze_env.Args(), lambda _: MazeEnv(maze), maze)
+    return ByTasks(Copies(problem, films=True))
 
 
 def test_scores_by_hand():
     scoring = scoring_of(Maze("8x8", tasks=[((0, 0), (0, 3)), ((0, 0), (0, 1)), ((0, 0), (7, 7))]))
-    episodes = scoring.play(Fixed([0, 3, 3, 4, 1]), scoring.episodes("test"))
+    episodes = scoring.play(Fixed([0, 3, 3, 4, 1]), scoring.episodes("test"), {})
     assert [e["plans"] for e in scoring.to_json(episodes)] == [["033", "03"], ["03"], ["033"] * 25]
     first, failed = (list(scoring.scores(each).values())[:3] for each in (episodes, episodes[2:]))
     assert first == pytest.approx([2 / 3, 0.55, 1.5]) and failed == [0, None, None]
@@ -224,7 +227,7 @@ def test_batched_episodes_agree_with_the_environment():
             return torch.cat([torch.randint(4, (len(obs), 1)), torch.randint(5, (len(obs), 9))], 1)
 
     scoring = scoring_of((env := MazeEnv("8x8")).maze)
-    episodes = scoring.play(Noise(), scoring.episodes("val"), epsilon=0.2)
+    episodes = scoring.play(Noise(), scoring.episodes("val"), {}, epsilon=0.2)
     assert 0 < scoring.scores(episodes)["asr"] < 1
     for episode in episodes:
         env.reset(options=episode.task._asdict())
@@ -235,10 +238,9 @@ def test_batched_episodes_agree_with_the_environment():
 
 
 def test_frames_mark_the_decisions():
-    scoring = scoring_of(maze := Maze("8x8", tasks=[((0, 0), (0, 4))]))
-    *_, last = frames(
-        lambda _: MazeEnv(maze), *scoring.play(Fixed([3, 3]), scoring.episodes("test"))
-    )
+    scoring = scoring_of(Maze("8x8", tasks=[((0, 0), (0, 4))]))
+    [episode] = scoring.play(Fixed([3, 3]), scoring.episodes("test"), {})
+    *_, last = frames(scoring.copies, episode, {})
     centres = [last.getpixel((48 * column + 24, 24)) for column in range(4)]
     assert [colour == (243, 156, 18) for colour in centres] == [True, False, True, False]
 
