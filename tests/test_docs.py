@@ -19,12 +19,14 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 PAGES_OF_RESULTS = ["results", "results-other", "gps"]
 
 
-@pytest.mark.parametrize(("page", "script"), [("gps", "gps"), ("gps-plus", "gps_plus")])
-def test_the_excerpts_are_in_the_source_in_that_order(page, script):
+@pytest.mark.parametrize(
+    ("page", "script", "more_than"), [("gps", "gps", 10), ("gps-plus", "gps_plus", 4)]
+)
+def test_the_excerpts_are_in_the_source_in_that_order(page, script, more_than):
     source = (ROOT / f"{script}.py").read_text("utf-8")
     shown = [block for block in blocks(f"docs/{page}.md", "python") if "import " not in block]
     excerpts = [part for block in shown for part in block.split("...\n")]
-    assert len(excerpts) > 4
+    assert len(excerpts) > more_than
     place = 0
     for excerpt in excerpts:
         found = [source.find("\n" + indent(excerpt, "    " * depth), place) for depth in range(6)]

@@ -68,7 +68,7 @@ def test_stored_runs_have_the_settings_that_their_commands_give_today(name):
         for method, each in paper._runs(paper.Args(name=name))
     }
     for run in read_results(ROOT / f"results/{name}.runs.jsonl"):
-        if "replay" in run or run["seed"] > 1:
+        if "replay" in run:  # it has no command of its own
             continue
         script, *flags = commands[run["label"], run["env_id"]].split()
         kind = _sb3_td3._Args if "td3" in script else import_module(script).Args

@@ -335,5 +335,6 @@ def test_a_score_over_few_solved_tasks_is_never_bold(capsys):
 def test_more_runs_never_remove_a_comparison(capsys):
     main, more = (ROOT / f"results/{name}.runs.jsonl" for name in ("main", "reward"))
     before, after = tables(capsys, main)[2], tables(capsys, main, more)[2]
-    assert len(before) >= 9 * 8
+    runs = len(main.read_text().splitlines())
+    assert len(before) == runs - 9 * 5  # each is tested, but for the reference's own
     assert {(row[0], *row[3:9]) for row in before} <= {(row[0], *row[3:9]) for row in after}
