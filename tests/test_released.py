@@ -13,7 +13,7 @@ from pathlib import Path
 import gymnasium
 import pytest
 import torch
-from conftest import ROOT, command, saved, train
+from conftest import ROOT, command, copy_of, saved, train
 from gymnasium.envs.classic_control import AcrobotEnv
 
 import evaluate
@@ -91,6 +91,15 @@ def test_a_finished_run_is_shown_again_and_left_as_it_is(folder, capsys):
         "run/best.pt"
     ).read_bytes()
     assert f"Test: ASR {stored(4, folder)['asr']:.3f}" in capsys.readouterr().out
+
+
+def test_once_this_release_has_extended_a_run_an_edit_is_refused():
+    result = run_again(4, "dqn", "--total-timesteps", "700")
+    assert run_again(4, "dqn", "--total-timesteps", "700") == result
+    edited = copy_of("dqn.py", ("F.mse_loss", "F.smooth_l1_loss"), name="dqn.py")
+    flags = [*RELEASES[4]["commands"]["dqn"][1:], "--run-dir", "run"]
+    with pytest.raises(UserError, match="as it was before an edit"):
+        edited.train(edited.parse_args([*flags, "--total-timesteps", "700"]))
 
 
 def test_a_run_keeps_its_own_values_at_each_resume_but_none_that_is_given():

@@ -147,6 +147,11 @@ def load_results(path: Path) -> list[dict[str, Any]]:
     return results
 
 
+def result_format(path: Path) -> int:
+    """That in which a test.json was written, which `load_results` hides."""
+    return json.loads(read_text(path))["format"]
+
+
 def stored_run(folder: Path) -> dict[str, Any]:
     """What the run in a folder says about itself; nothing, if there is none."""
     if not (folder / "resume.pt").exists() and not (folder / "test.json").exists():

@@ -194,7 +194,7 @@ class Run:
 
     def _show_again(self, finished: Result) -> int:
         """Nothing is trained, and nothing is written."""
-        is_this_releases = finished["first_format"] == FORMAT
+        is_this_releases = files.result_format(self.dir / "test.json") == FORMAT
         if is_this_releases and resuming.code_has_changed(finished, self._header):
             cause = f"{self.dir} holds a finished run of the code as it was before an edit"
             raise UserError(f"{cause}; use a new --run-dir")
