@@ -129,11 +129,23 @@ def test_stale_runs_are_named_and_redone(edited, capsys, monkeypatch):
         assert len(list(Path().glob("out*/*/test.json"))) == 2  # the old one is set aside
 
 
+def write_card_script(runs):
+    """It prints its card, and waits until all the runs are up, so that none inherits a place."""
+    Path("card.py").write_text(
+        "import glob, os, time\n"
+        "open(f'{os.getpid()}.up', 'w')\n"
+        "print(end=os.environ['CUDA_VISIBLE_DEVICES'])\n"
+        "for _ in range(600):\n"
+        f"    if len(glob.glob('*.up')) == {runs}: break\n"
+        "    time.sleep(0.1)\n"
+    )
+
+
 @pytest.mark.parametrize(("visible", "cards"), [("", "0011"), ("3,5", "3355")])
 def test_the_runs_are_spread_over_the_gpus(visible, cards, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    Path("card.py").write_text("import os; print(end=os.environ['CUDA_VISIBLE_DEVICES'])")
+    write_card_script(runs=4)
     with pytest.raises(UserError, match="4 of 4 runs failed"):
         sweep.main(replace(SMALL, scripts=("card.py",), seeds=(1, 2, 3, 4), workers=4))
     assert "".join(sorted(log.read_text() for log in Path().glob("out/*/log.txt"))) == cards
@@ -143,10 +155,7 @@ def test_the_cores_that_find_no_room_on_a_card_work_too(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
-    meet = "import os, time; open(f'{os.getpid()}.up', 'w')"
-    meet += "; print(end=os.environ['CUDA_VISIBLE_DEVICES'])"
-    meet += "\nfor _ in range(600):\n    if len(os.listdir()) >= 8: break\n    time.sleep(0.1)"
-    Path("card.py").write_text(meet)  # each waits until all six are running
+    write_card_script(runs=6)
     with pytest.raises(UserError, match="6 of 6 runs failed"):
         sweep.main(replace(SMALL, scripts=("card.py",), seeds=tuple(range(6))))
     assert sorted(log.read_text() for log in Path().glob("out/*/log.txt")) == [*["-1"] * 2, *"0000"]
