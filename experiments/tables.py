@@ -214,7 +214,7 @@ def _on_the_image(found: Comparison) -> Iterator[Table]:
         columns[f"The paper's DQN, {step // 1000}k"] = [f"{x:.2f}" if x else "–" for x in theirs]
     frame = pd.DataFrame({title: cells for title, cells in columns.items() if set(cells) != {"–"}})
     yield Table.of("On the paper's image: test ASR by moves, with the paper's in brackets", frame)
-    short = frame.filter(regex="^(Maze|GPS|Greedy|DQN-seq, 100k)")
+    short = frame.filter(regex="^(Maze|GPS|Greedy|DQN-seq)")
     yield Table.of("In short: test ASR on the paper's image", short)
 
 
